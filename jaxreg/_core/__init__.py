@@ -1,0 +1,1 @@
+"""What every layer shares: leaves and their selection, keys, data, argument checks, jaxprs."""

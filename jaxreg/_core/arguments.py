@@ -1,0 +1,78 @@
+"""Argument checks. A concrete bad number raises; a traced one becomes NaN."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg._core.dtypes import widen
+from jaxreg._core.types import Number
+
+
+def nonnegative(name: str, value: Any) -> Number:
+    """A finite scalar that is at least 0."""
+    return _scalar(name, nonnegative_array(name, value))
+
+
+def nonnegative_array(name: str, value: Any) -> Any:
+    """Finite numbers that are at least 0, in any shape."""
+    return _checked(name, value, "finite and at least 0", lambda x: (x >= 0) & (x < math.inf))
+
+
+def fraction(name: str, value: Any) -> Number:
+    """A scalar in [0, 1]."""
+    return _scalar(name, _checked(name, value, "in [0, 1]", lambda x: (x >= 0) & (x <= 1)))
+
+
+def decay_rate(name: str, value: Any) -> Number:
+    """A scalar in [0, 1)."""
+    return _scalar(name, _checked(name, value, "in [0, 1)", lambda x: (x >= 0) & (x < 1)))
+
+
+def count(name: str, value: Any, minimum: int = 1) -> int:
+    """A whole number that fixes a shape, and so cannot be traced."""
+    if isinstance(value, jax.core.Tracer):
+        raise ValueError(f"{name} fixes a shape, so it cannot be traced or swept; pass an int")
+    number = nonnegative(name, value)
+    if number < minimum or number != int(number):
+        raise ValueError(f"{name} must be a whole number of at least {minimum}, got {value!r}")
+    return int(number)
+
+
+def sign_of_mode(mode: str) -> int:
+    """The factor that turns a metric into something to minimize."""
+    if mode not in ("min", "max"):
+        raise ValueError(f"mode must be 'min' or 'max', got {mode!r}")
+    return 1 if mode == "min" else -1
+
+
+def taint(x: jax.Array, number: jax.Array) -> jax.Array:
+    """`x`, with NaN for its value and its gradient where `number` is NaN."""
+    return x * (1 + 0 * number)
+
+
+def _checked(name: str, value: Any, requirement: str, is_valid: Callable[[Any], Any]) -> Any:
+    if isinstance(value, jax.core.Tracer):
+        traced = widen(value)
+        # A product, because a select would give the bad lane a gradient of 0.
+        return traced * jnp.where(is_valid(traced), 1.0, jnp.nan)
+    is_numeric = isinstance(value, numbers.Real | list | tuple) or hasattr(value, "__array__")
+    if isinstance(value, bool) or not is_numeric:
+        raise ValueError(f"{name} must be a number, got {value!r}")
+    concrete = np.asarray(value, dtype=np.float64)
+    if not np.all(is_valid(concrete)):
+        raise ValueError(f"{name} must be {requirement}, got {value!r}")
+    return concrete
+
+
+def _scalar(name: str, value: Any) -> Number:
+    if value.size != 1:
+        raise ValueError(
+            f"{name} must be a scalar, got shape {value.shape}; "
+            "try several values with jaxreg.sweep or jax.vmap"
+        )
+    return value.reshape(())[()]

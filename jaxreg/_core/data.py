@@ -1,0 +1,77 @@
+"""Data as people hold it, turned into trees of arrays that are batched on axis 0."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg._core.dtypes import is_array, wide_dtype
+from jaxreg._core.leaves import is_equinox_module
+from jaxreg._core.types import PyTree
+
+
+def as_arrays(tree: PyTree, name: str) -> PyTree:
+    """Turn floats, lists of numbers and pandas objects into arrays; keep all else as it is."""
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array):
+            return leaf
+        if isinstance(leaf, float | list) or hasattr(leaf, "__array__"):
+            return _numeric_array(leaf, name)
+        return leaf
+
+    return jax.tree.map(
+        convert, tree, is_leaf=lambda node: _is_table(node) or is_equinox_module(type(node))
+    )
+
+
+def example_count(tree: PyTree, name: str) -> int:
+    """The length of axis 0, which every leaf must share."""
+    shapes = [leaf.shape if is_array(leaf) else () for leaf in jax.tree.leaves(tree)]
+    if not shapes or not all(shapes) or len({shape[0] for shape in shapes}) > 1:
+        raise ValueError(f"{name} must be arrays of one length along axis 0, got shapes {shapes}")
+    if shapes[0][0] == 0:
+        raise ValueError(f"{name} must have at least one row, got shapes {shapes}")
+    return shapes[0][0]
+
+
+def join_rows(arrays: Sequence[jax.Array], rows: int) -> jax.Array:
+    """Batched arrays side by side, as one (rows, width) matrix of at least float32."""
+    dtype = np.result_type(*map(wide_dtype, arrays))
+    return jnp.concatenate([array.reshape(rows, -1).astype(dtype) for array in arrays], axis=1)
+
+
+def split_rows(matrix: jax.Array, like: Sequence[Any]) -> list[jax.Array]:
+    """The inverse of `join_rows`, to the shapes and dtypes of `like`."""
+    ends = np.cumsum([math.prod(array.shape) // len(matrix) for array in like])
+    return [
+        part.reshape(array.shape).astype(array.dtype)
+        for part, array in zip(jnp.split(matrix, ends[:-1], axis=1), like, strict=True)
+    ]
+
+
+def _is_table(node: Any) -> bool:
+    """Whether `node` is a list of numbers, or of rows of numbers, and not a container of arrays."""
+    return isinstance(node, list) and bool(node) and _holds_numbers(node)
+
+
+def _holds_numbers(row: Any) -> bool:
+    if isinstance(row, list | tuple):
+        return all(map(_holds_numbers, row))
+    return isinstance(row, numbers.Number | np.bool_)
+
+
+def _numeric_array(value: Any, name: str) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+        if array.dtype == object:  # A table with mixed or nullable columns.
+            array = np.array(array.tolist())
+    except ValueError as error:
+        raise ValueError(f"{name} has rows of different lengths") from error
+    if array.dtype.kind in "OSUMm":
+        raise ValueError(f"{name} must hold only numbers, but has text, dates or missing values")
+    return array

@@ -1,0 +1,46 @@
+"""Text for printed results."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg._core.dtypes import is_array, is_float
+from jaxreg._core.types import PyTree
+
+_MOST_ROWS = 100
+
+
+def is_traced(tree: PyTree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def show(value: Any) -> str:
+    """A number to four digits; a short form of anything else."""
+    if is_traced(value) or not is_array(value):
+        return str(value)
+    if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        return "<key>"
+    if value.ndim:
+        return np.array2string(np.asarray(value), precision=4, threshold=8)
+    return f"{float(value):.4g}" if is_float(value) else str(value)
+
+
+def summarize(tree: PyTree) -> str:
+    """The scalars of a dict in full, and all else by name."""
+    if isinstance(tree, dict):
+        return "{" + ", ".join(f"{name}: {summarize(part)}" for name, part in tree.items()) + "}"
+    if is_array(tree):
+        return f"<{tree.dtype}{list(tree.shape)}>" if tree.ndim else show(tree)
+    return f"<{type(tree).__name__}>"
+
+
+def table(columns: Sequence[tuple[str, Any]]) -> str:
+    """Named vectors of one length, side by side."""
+    length = len(columns[0][1]) if columns else 0
+    cells = [[name, *map(show, jax.device_get(values[:_MOST_ROWS]))] for name, values in columns]
+    padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in cells]
+    lines = ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
+    return "\n".join(lines + [f"... and {length - _MOST_ROWS} more"] * (length > _MOST_ROWS))

@@ -1,0 +1,36 @@
+"""Arithmetic runs in at least float32; results go back to the dtype that they came in."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray | np.generic)
+
+
+def is_float(value: Any) -> bool:
+    """Whether an array or a description of one holds real floating-point numbers."""
+    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.floating)
+
+
+def wide_dtype(value: Any) -> np.dtype:
+    """float64 for float64 values, float32 for everything else."""
+    dtype = jnp.result_type(value)
+    return dtype if dtype == np.float64 else np.dtype(np.float32)
+
+
+def widen(value: Any) -> jax.Array:
+    return jnp.asarray(value, wide_dtype(value))
+
+
+def cast_like(value: Any, reference: Any) -> jax.Array:
+    return jnp.asarray(value, jnp.result_type(reference))
+
+
+def total(terms: list[jax.Array]) -> jax.Array:
+    """The sum of arrays, in the widest of their dtypes."""
+    dtype = np.result_type(np.float32, *map(wide_dtype, terms))
+    return sum((term.astype(dtype) for term in terms), jnp.zeros((), dtype))

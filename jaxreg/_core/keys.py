@@ -1,0 +1,61 @@
+"""Random keys: any kind in, independent named streams out.
+
+Noise comes from JAX's `threefry4x32`, which is several times quicker on CPU than the default
+and independent of sharding. Its own `split` and `fold_in` are never called: on CPU, XLA can
+compile them to code that takes exponential time. Distinct Threefry keys are independent, so a
+stream is held as raw key words, and others are derived from it by flipping bits. Stored
+optimizer states depend on that derivation.
+"""
+
+import hashlib
+from typing import Any, NewType
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Stream = NewType("Stream", jax.Array)
+_WORDS = 4
+
+
+def as_key(key: Any) -> jax.Array:
+    """A typed key from an int seed, a typed key or a legacy `PRNGKey`."""
+    if isinstance(key, int) and not isinstance(key, bool):
+        return jax.random.key(key)
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    if dtype is not None:
+        if shape == () and jnp.issubdtype(dtype, jax.dtypes.prng_key):
+            return key
+        if shape == () and jnp.issubdtype(dtype, jnp.integer):
+            return jax.random.key(key)
+        if shape in ((2,), (4,)) and dtype == np.uint32:
+            return jax.random.wrap_key_data(key)
+    raise ValueError(f"key must be an int seed, one jax.random.key or one PRNGKey, got {key!r}")
+
+
+def stream(key: Any, name: str) -> Stream:
+    """The stream that the consumer `name` gets from a user's key."""
+    words = jax.random.key_data(as_key(key))
+    return named(Stream(jnp.pad(words, (0, _WORDS - words.size))), name)
+
+
+def named(parent: Stream, name: str) -> Stream:
+    return Stream(parent ^ _digest(name))
+
+
+def numbered(parent: Stream, number: jax.Array) -> Stream:
+    return Stream(parent ^ (np.array([0, 0, 0, 1], np.uint32) * number.astype(np.uint32)))
+
+
+def sampler(source: Stream) -> jax.Array:
+    """A key for one call of a sampler that does not split it, such as `normal` or `bits`."""
+    return jax.random.wrap_key_data(source, impl="threefry4x32")
+
+
+def salted(key: jax.Array, name: str) -> jax.Array:
+    """An independent key of the user's own kind, which may be split."""
+    return jax.random.fold_in(key, _digest(name)[0])
+
+
+def _digest(name: str) -> np.ndarray:
+    return np.frombuffer(hashlib.blake2b(name.encode(), digest_size=4 * _WORDS).digest(), "<u4")

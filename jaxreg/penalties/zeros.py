@@ -1,0 +1,27 @@
+"""Counting exact zeros."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxreg._core.data import as_arrays
+from jaxreg._core.dtypes import total
+from jaxreg._core.leaves import Leaves
+from jaxreg._core.selection import Where, as_selection
+from jaxreg._core.types import PyTree
+
+
+def sparsity(params: PyTree, *, where: Where = None) -> jax.Array:
+    """The fraction of selected entries that are exactly zero; NaN if any of them is NaN.
+
+    >>> print(jaxreg.sparsity({"w": jnp.array([0.0, 1.0, 0.0, 2.0])}))
+    0.5
+    """
+    leaves = Leaves.of(as_arrays(params, "params"))
+    return _fraction_of_zeros(leaves.pick(as_selection(where).mask(leaves)))
+
+
+@jax.jit
+def _fraction_of_zeros(arrays: list[jax.Array]) -> jax.Array:
+    # Counted in integers: a float32 sum of ones stops growing at 2²⁴.
+    zeros = [jnp.where(jnp.isnan(w).any(), jnp.nan, jnp.count_nonzero(w == 0)) for w in arrays]
+    return total(zeros) / float(sum(w.size for w in arrays))

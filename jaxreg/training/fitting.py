@@ -1,0 +1,162 @@
+"""`fit`: its arguments, and the state that training starts from."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxreg._core.arguments import count, sign_of_mode
+from jaxreg._core.compiled import Packed, compiled
+from jaxreg._core.data import as_arrays, example_count
+from jaxreg._core.keys import as_key, salted
+from jaxreg._core.leaves import Leaves
+from jaxreg._core.selection import as_selection
+from jaxreg._core.types import Key, LossFn, MetricFn, Mode, Number, PyTree
+from jaxreg.training.batches import Batches, Position
+from jaxreg.training.divergence import announce
+from jaxreg.training.loop import Trainer, train, train_and_validate
+from jaxreg.training.results import FitResult, FitState
+from jaxreg.training.stopping import EarlyStopping, early_stopping
+from jaxreg.training.targets import match_targets
+
+
+def fit(
+    loss_fn: LossFn,
+    params: PyTree | FitState,
+    optimizer: optax.GradientTransformation,
+    data: tuple[PyTree, PyTree],
+    *,
+    key: Key,
+    steps: int,
+    batch_size: int | None = None,
+    validation: tuple[PyTree, PyTree] | None = None,
+    metric_fn: MetricFn | None = None,
+    mode: Mode = "min",
+    eval_every: int | None = None,
+    patience: Number | None = None,
+) -> FitResult:
+    """Train for `steps` steps in one compiled loop, which works under `jit`, `vmap` and `grad`.
+
+    Args:
+        loss_fn: `loss_fn(params, batch, key) -> scalar`, with a new key at each step.
+        params: The initial parameters, or the `.state` of an earlier result to go on from.
+        optimizer: Any Optax transformation. Its `update` also gets `inputs=` (those of the
+            batch) and `value=` (the loss).
+        data: `(inputs, targets)`, each a tree of arrays with one row per example.
+        key: Decides the order of the examples and the keys for `loss_fn`.
+        steps: The number of updates.
+        batch_size: Rows per step, from epochs shuffled without replacement. By default, all.
+        validation: `(inputs, targets)` to evaluate `metric_fn` on.
+        metric_fn: `metric_fn(params, batch) -> scalar`. Keep regularizers out of it.
+        mode: Whether a lower (`"min"`) or a higher (`"max"`) metric is better.
+        eval_every: Steps between evaluations; one epoch by default. The last step always has one.
+        patience: Stop after this many evaluations without a better metric.
+
+    >>> def loss(w, batch, key):
+    ...     return jnp.mean((w * batch[0] - batch[1]) ** 2)
+    >>> result = jaxreg.fit(loss, 0.0, optax.sgd(0.1), ([1, 2], [3, 6]), key=0, steps=50)
+    >>> print(f"{result.params:.3f}", result.diverged)
+    3.000 False
+    """
+    data, examples = _checked_pair(data, "data")
+    size = examples if batch_size is None else min(count("batch_size", batch_size), examples)
+    if validation is None:
+        needy = {"metric_fn": metric_fn, "eval_every": eval_every, "patience": patience}
+        if given := [name for name, value in needy.items() if value is not None]:
+            raise ValueError(f"{given[0]} needs validation=(inputs, targets)")
+    elif metric_fn is None:
+        raise ValueError(
+            "validation needs metric_fn(params, batch): a training loss that holds a "
+            "regularizer would favour strength 0"
+        )
+    else:
+        validation, _ = _checked_pair(validation, "validation")
+    if not isinstance(params, FitState):
+        params = as_arrays(params, "params")
+        as_selection(None).mask(Leaves.of(params))  # There must be something to train.
+    return _fit(
+        loss_fn,
+        params,
+        optimizer,
+        data,
+        as_key(key),
+        steps=count("steps", steps),
+        batch_size=size,
+        validation=validation,
+        metric_fn=metric_fn,
+        sign=sign_of_mode(mode),
+        eval_every=-(-examples // size) if eval_every is None else count("eval_every", eval_every),
+        patience=None if patience is None else early_stopping(patience).patience,
+    )
+
+
+def _checked_pair(data: Any, name: str) -> tuple[tuple[PyTree, PyTree], int]:
+    if not isinstance(data, tuple | list) or len(data) != 2:
+        raise ValueError(f"{name} must be a pair (inputs, targets), got {type(data).__name__}")
+    pair = as_arrays(tuple(data), name)
+    return pair, example_count(pair, f"the inputs and targets of {name}")
+
+
+@compiled
+def _fit(
+    loss_fn: LossFn,
+    start: PyTree | FitState,
+    optimizer: optax.GradientTransformation,
+    data: PyTree,
+    key: jax.Array,
+    *,
+    steps: int,
+    batch_size: int,
+    validation: PyTree,
+    metric_fn: MetricFn | None,
+    sign: int,
+    eval_every: int,
+    patience: Number | None,
+) -> FitResult:
+    state = start if isinstance(start, FitState) else _initial_state(start, optimizer)
+    model = Packed.of(state.params)
+
+    def loss(arrays: list[jax.Array], batch: PyTree) -> jax.Array:
+        return loss_fn(model.unpack(arrays), batch, key)
+
+    data = match_targets(loss, model.arrays, data, batch_size)
+    batches = Batches(data, example_count(data, "data"), batch_size, salted(key, "batches"))
+    trainer = Trainer(
+        loss_fn,
+        optax.with_extra_args_support(optimizer),
+        batches,
+        salted(key, "loss"),
+    )
+    if metric_fn is None:
+        result = train(trainer, state, steps)
+    else:
+
+        def metric(arrays: list[jax.Array], batch: PyTree) -> jax.Array:
+            return metric_fn(model.unpack(arrays), batch)
+
+        rows = example_count(validation, "validation")
+        validation = match_targets(metric, model.arrays, validation, rows)
+        stopper = EarlyStopping(math.inf if patience is None else patience, sign)
+        result = train_and_validate(
+            trainer,
+            state,
+            steps,
+            lambda params: metric_fn(params, validation),
+            min(eval_every, steps),
+            stopper,
+            may_stop=patience is not None,
+        )
+    flagged = result.state._replace(diverged=announce(result.diverged))
+    return dataclasses.replace(result, state=flagged)
+
+
+def _initial_state(params: PyTree, optimizer: optax.GradientTransformation) -> FitState:
+    leaves = Leaves.of(params)
+    visible = leaves.only(leaves.floats, leaves.pick(leaves.floats))
+    zero = jnp.zeros((), jnp.int32)
+    return FitState(
+        params, optimizer.init(visible), zero, Position(zero, zero), jnp.array(False), None
+    )

@@ -1,0 +1,103 @@
+"""Early stopping as a pure state machine."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxreg._core.arguments import nonnegative, sign_of_mode, taint
+from jaxreg._core.compiled import Packed
+from jaxreg._core.data import as_arrays
+from jaxreg._core.dtypes import cast_like, is_array
+from jaxreg._core.types import Mode, Number, PyTree
+
+
+class EarlyStoppingState(NamedTuple):
+    """The best evaluation so far.
+
+    Until a metric has been finite there is no best: `best_step` is -1, `best_metric` is NaN and
+    `best_params` are those given to `init`.
+    """
+
+    should_stop: jax.Array
+    best_params: PyTree
+    best_metric: jax.Array
+    best_step: jax.Array
+    evaluations: jax.Array
+    since_best: jax.Array
+
+    @property
+    def has_best(self) -> jax.Array:
+        return self.best_step >= 0
+
+
+@dataclasses.dataclass(frozen=True)
+class EarlyStopping:
+    """What `early_stopping` returns."""
+
+    patience: Number
+    sign: int
+
+    def init(self, params: PyTree) -> EarlyStoppingState:
+        # A copy, since a training step that donates its buffers would delete the originals.
+        packed = Packed.of(as_arrays(params, "params"))
+        return EarlyStoppingState(
+            should_stop=jnp.array(False),
+            best_params=packed.unpack([jnp.copy(array) for array in packed.arrays]),
+            best_metric=jnp.array(jnp.nan, float),
+            best_step=jnp.array(-1, jnp.int32),
+            evaluations=jnp.array(0, jnp.int32),
+            since_best=jnp.array(0, jnp.int32),
+        )
+
+    def update(
+        self,
+        state: EarlyStoppingState,
+        metric: Number,
+        params: PyTree,
+        *,
+        step: int | jax.Array | None = None,
+    ) -> EarlyStoppingState:
+        """Take in one evaluation. `step` labels it, and defaults to its index, from 0."""
+        if jnp.size(metric) != 1:
+            raise ValueError(f"the metric must be a scalar, got shape {jnp.shape(metric)}")
+        metric = cast_like(metric, state.best_metric).reshape(())
+        patience = cast_like(self.patience, metric)
+        metric = taint(metric, jnp.minimum(patience, 1))
+        better = ~state.has_best | (self.sign * metric < self.sign * state.best_metric)
+        improved = jnp.isfinite(metric) & better & ~state.should_stop
+        # The first evaluation has nothing to improve on, so even a NaN costs no patience.
+        since_best = jnp.where(improved | (state.evaluations == 0), 0, state.since_best + 1)
+        label = cast_like(state.evaluations if step is None else step, state.best_step)
+        run_out = cast_like(since_best, patience) >= jnp.maximum(patience, 1)
+        return EarlyStoppingState(
+            should_stop=state.should_stop | run_out,
+            best_params=choose(improved, as_arrays(params, "params"), state.best_params),
+            best_metric=jnp.where(improved, metric, state.best_metric),
+            best_step=jnp.where(improved, label, state.best_step),
+            evaluations=state.evaluations + 1,
+            since_best=since_best,
+        )
+
+
+def early_stopping(patience: Number, *, mode: Mode = "min") -> EarlyStopping:
+    """Track the best parameters, and stop after `patience` evaluations without a better metric.
+
+    A NaN or infinite metric is never the best. Once `should_stop` is set, the best is final.
+
+    >>> stopper = jaxreg.early_stopping(2)
+    >>> state = stopper.init(jnp.array(0.0))
+    >>> for metric, params in [(3.0, 10.0), (1.0, 20.0), (2.0, 30.0), (2.0, 40.0)]:
+    ...     state = stopper.update(state, metric, jnp.array(params))
+    >>> print(state.should_stop, state.best_step, state.best_params)
+    True 1 20.0
+    """
+    return EarlyStopping(nonnegative("patience", patience), sign_of_mode(mode))
+
+
+def choose(condition: jax.Array, if_true: PyTree, if_false: PyTree) -> PyTree:
+    """`jnp.where` on the arrays of two trees."""
+    return jax.tree.map(
+        lambda a, b: jnp.where(condition, a, b) if is_array(a) or is_array(b) else a, if_true, if_false
+    )
