@@ -10,7 +10,7 @@ from jaxreg._core.dtypes import total, widen
 from jaxreg._core.leaves import Mask, pick, put
 from jaxreg._core.program import Op, Program, vary_like
 from jaxreg.jacobian.gram import GramRoute
-from jaxreg.jacobian.primitives import ELEMENTWISE
+from jaxreg.jacobian.rewrites import apply_quickly
 from jaxreg.jacobian.routes import plan
 
 Cotangents = list[jax.Array]
@@ -57,7 +57,7 @@ class Pullback:
 
             def apply(op: Op, operands: Sequence[jax.Array]) -> list[jax.Array]:
                 if op not in taps:
-                    return _apply_without_unit_axis(op, operands)
+                    return apply_quickly(op, operands)
                 seen[op] = operands
                 return [op.apply(operands)[0] + taps[op]]
 
@@ -80,15 +80,3 @@ class Pullback:
             )
 
         return inner
-
-
-def _apply_without_unit_axis(op: Op, operands: Sequence[jax.Array]) -> list[jax.Array]:
-    """Apply `op`, to a batch of one without its batch axis if `op` is elementwise.
-
-    The penalty's gradient sums such operations over output directions, and JAX 0.10 on CPU
-    does that ten times slower when an axis of length 1 is in the way.
-    """
-    if op.name not in ELEMENTWISE or op.outputs[0].shape[:1] != (1,):
-        return op.apply(operands)
-    squeezed = [jnp.squeeze(x, 0) if jnp.ndim(x) else x for x in operands]
-    return [jnp.expand_dims(result, 0) for result in op.apply(squeezed)]

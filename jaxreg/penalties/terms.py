@@ -35,8 +35,7 @@ class Term(abc.ABC):
 @dataclasses.dataclass(frozen=True)
 class L1(Term):
     def value(self, w: jax.Array) -> jax.Array:
-        # jnp.abs has gradient 1 at zero, which would push every zero weight the same way.
-        return cast_like(self.strength, w) * jnp.sum(jnp.sign(w) * w)
+        return cast_like(self.strength, w) * jnp.sum(_absolute(w))
 
     def prox(self, w: jax.Array, step: jax.Array) -> jax.Array:
         strength = cast_like(self.strength, w)
@@ -59,6 +58,15 @@ class L2(Term):
 
     def slope(self, w: jax.Array) -> jax.Array:
         return cast_like(self.strength, w) * jnp.abs(w)
+
+
+@jax.custom_jvp
+def _absolute(w: jax.Array) -> jax.Array:
+    return jnp.abs(w)
+
+
+# jnp.abs has gradient 1 at zero, which would push every zero weight the same way.
+_absolute.defjvps(lambda tangent, _, w: jnp.sign(w) * tangent)
 
 
 def prox_of_sum(terms: Sequence[Term], w: jax.Array, step: jax.Array) -> jax.Array:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxreg._core.keys import Stream, numbered, sampler
 from jaxreg._core.types import PyTree
 
 
@@ -32,7 +33,7 @@ class Batches:
     data: PyTree
     examples: int
     size: int
-    key: jax.Array
+    source: Stream
 
     def unshuffled(self) -> Order | None:
         if self.size == self.examples:
@@ -52,7 +53,8 @@ class Batches:
 
     def _shuffle(self, epoch: jax.Array) -> jax.Array:
         def permutation(epoch: jax.Array) -> jax.Array:
-            rows = jnp.arange(self.examples, dtype=jnp.int32)
-            return jax.random.permutation(jax.random.fold_in(self.key, epoch), rows)
+            # jax.random.permutation sorts more than once, and takes far longer to compile.
+            ranks = jax.random.bits(sampler(numbered(self.source, epoch)), (self.examples,), "uint32")
+            return jnp.argsort(ranks).astype(jnp.int32)
 
         return jax.vmap(permutation)(jnp.stack([epoch, epoch + 1])).ravel()

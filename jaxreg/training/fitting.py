@@ -11,7 +11,7 @@ import optax
 from jaxreg._core.arguments import count, sign_of_mode
 from jaxreg._core.compiled import Packed, compiled
 from jaxreg._core.data import as_arrays, example_count
-from jaxreg._core.keys import as_key, salted
+from jaxreg._core.keys import as_key, salted, stream
 from jaxreg._core.leaves import Leaves
 from jaxreg._core.selection import as_selection
 from jaxreg._core.types import Key, LossFn, MetricFn, Mode, Number, PyTree
@@ -123,7 +123,7 @@ def _fit(
         return loss_fn(model.unpack(arrays), batch, key)
 
     data = match_targets(loss, model.arrays, data, batch_size)
-    batches = Batches(data, example_count(data, "data"), batch_size, salted(key, "batches"))
+    batches = Batches(data, example_count(data, "data"), batch_size, stream(key, "batches"))
     trainer = Trainer(
         loss_fn,
         optax.with_extra_args_support(optimizer),

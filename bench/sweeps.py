@@ -1,0 +1,87 @@
+"""64 configurations of 1,000 AdamW steps on a digits MLP."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxreg
+from bench.harness import Comparison, Contender, eager, jitted
+from bench.problems import classification_loss, digits, init_mlp
+
+STEPS, BATCH = 1000, 64
+GRID = jaxreg.grid(rate=np.geomspace(1e-3, 3e-2, 8), decay=np.geomspace(1e-4, 1, 8))
+
+
+def adamw(hyper):
+    return optax.adamw(hyper["rate"], weight_decay=hyper["decay"])
+
+
+def run(hyper, key, params, train, val):
+    result = jaxreg.fit(
+        classification_loss, params, adamw(hyper), train, key=key, steps=STEPS, batch_size=BATCH
+    )
+    return classification_loss(result.params, val)
+
+
+def plain_step(optimizer, carry, rows, train):
+    params, state = carry
+    gradients = jax.grad(classification_loss)(params, (train[0][rows], train[1][rows]))
+    updates, state = optimizer.update(gradients, state, params)
+    return optax.apply_updates(params, updates), state
+
+
+def python_loop(params, train, val):
+    batches = np.random.default_rng(0).integers(len(train[0]), size=(STEPS, BATCH), dtype=np.int32)
+    losses = []
+    for values in zip(*GRID.values(), strict=True):
+        optimizer = adamw(dict(zip(GRID, map(float, values), strict=True)))
+        step = jax.jit(functools.partial(plain_step, optimizer))
+        carry = params, optimizer.init(params)
+        for rows in batches:
+            carry = step(carry, rows, train)
+        losses.append(classification_loss(carry[0], val))
+    return jnp.stack(losses)
+
+
+def scanned(hyper, key, params, train, val):
+    optimizer = adamw(hyper)
+    (params, _), _ = jax.lax.scan(
+        lambda carry, rows: (plain_step(optimizer, carry, rows, train), None),
+        (params, optimizer.init(params)),
+        jax.random.randint(key, (STEPS, BATCH), 0, len(train[0])),
+    )
+    return classification_loss(params, val)
+
+
+def from_cold(name, call):
+    return Contender(name, lambda: (jax.clear_caches(), call())[1])
+
+
+def cold():
+    args = (init_mlp(64, 64, 10), *digits())
+    yield Comparison(
+        "Sweep, 64 configurations x 1,000 steps, compile included",
+        from_cold("jaxreg", lambda: jaxreg.sweep(run, GRID, key=0, args=args)),
+        [(from_cold("Python loop, a jitted step each", lambda: python_loop(*args)), 10)],
+        includes_compile=True,
+    )
+
+
+def warm():
+    args = (init_mlp(64, 64, 10), *digits())
+    by_hand = jax.vmap(scanned, (0, None, None, None, None))
+    ours = eager("jaxreg", lambda: jaxreg.sweep(run, GRID, key=0, args=args))
+    peer = jitted("jit(vmap(scan))", by_hand, GRID, jax.random.key(0), *args)
+    as_good = bool(ours.call().outputs.min() < 1.1 * peer.call().min())
+    yield Comparison(
+        "Sweep, 64 configurations x 1,000 steps, warm",
+        ours,
+        [(peer, 1)],
+        conditions={"best validation loss within 10% of the peer's": as_good},
+    )
+
+
+ROWS = {"sweep-cold": cold, "sweep-warm": warm}
