@@ -88,7 +88,9 @@ def _verdict(met):
 
 def _print_row(contender, times, note):
     compiling = "" if contender.compile_seconds is None else f"{contender.compile_seconds:.2f} s"
-    memory = "" if contender.temporary_bytes is None else f"{contender.temporary_bytes / 1e6:.0f} MB"
+    memory = (
+        "" if contender.temporary_bytes is None else f"{contender.temporary_bytes / 1e6:.0f} MB"
+    )
     milliseconds = 1e3 * statistics.median(times)
     print(f"  {contender.name:<34}{milliseconds:11.3f} ms{compiling:>10}{memory:>10} {note}")
 

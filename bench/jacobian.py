@@ -62,7 +62,9 @@ def compare(title, widths, batch, *, jacrev_target=None, backpack_target=None, m
     contender = jitted("jaxreg", jax.value_and_grad(ours), params, x)
     peers = []
     if batch * widths[-1] * sum(w.size for w in jax.tree.leaves(params)) < 1e9:
-        peers.append((jitted("vmap(jacrev)", jax.value_and_grad(by_jacrev), params, x), jacrev_target))
+        peers.append(
+            (jitted("vmap(jacrev)", jax.value_and_grad(by_jacrev), params, x), jacrev_target)
+        )
         assert_same(contender.call(), peers[0][0].call())
     if importlib.util.find_spec("backpack"):
         peers.append((backpack_contender(params, x, contender.call()), backpack_target))
@@ -89,7 +91,9 @@ def other_interfaces():
         eager("jaxreg", lambda: ours(params, x)),
         [(jitted("vmap(jacrev), jitted", by_jacrev, params, x), None)],
     )
-    members = jax.tree.map(lambda w: w * jnp.linspace(0.5, 1.5, 16).reshape(-1, *[1] * w.ndim), params)
+    members = jax.tree.map(
+        lambda w: w * jnp.linspace(0.5, 1.5, 16).reshape(-1, *[1] * w.ndim), params
+    )
     contenders = [
         jitted(name, jax.vmap(jax.value_and_grad(penalty), (0, None)), members, x)
         for name, penalty in [("jaxreg", ours), ("vmap(jacrev)", by_jacrev)]

@@ -60,7 +60,7 @@ def compiled(function: Function) -> Function:
             args, kwargs = packed.unpack(arrays)
             return Packed.of(function(*args, **kwargs))
 
-        def identify() -> tuple[Hashable, list[Any]]:
+        def identify() -> tuple[Any, list[Any]]:
             found = list(_reachable(packed.others, {}))
             marks = tuple((type(x), x) if isinstance(x, _PLAIN) else id(x) for x in found)
             return (function, packed.treedef, packed.mask, marks), found

@@ -31,7 +31,7 @@ def as_arrays(tree: PyTree, name: str) -> PyTree:
 
 def example_count(tree: PyTree, name: str) -> int:
     """The length of axis 0, which every leaf must share."""
-    shapes = [leaf.shape if is_array(leaf) else () for leaf in jax.tree.leaves(tree)]
+    shapes: list[Any] = [leaf.shape if is_array(leaf) else () for leaf in jax.tree.leaves(tree)]
     if not shapes or not all(shapes) or len({shape[0] for shape in shapes}) > 1:
         raise ValueError(f"{name} must be arrays of one length along axis 0, got shapes {shapes}")
     if shapes[0][0] == 0:

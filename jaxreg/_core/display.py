@@ -29,12 +29,14 @@ def show(value: Any) -> str:
 
 
 def summarize(tree: PyTree) -> str:
-    """The scalars of a dict in full, and all else by name."""
+    """A scalar, or a dict with its scalars in full and all else elided."""
+
+    def brief(part: PyTree) -> str:
+        return show(part) if is_array(part) and not part.ndim else "..."
+
     if isinstance(tree, dict):
-        return "{" + ", ".join(f"{name}: {summarize(part)}" for name, part in tree.items()) + "}"
-    if is_array(tree):
-        return f"<{tree.dtype}{list(tree.shape)}>" if tree.ndim else show(tree)
-    return f"<{type(tree).__name__}>"
+        return "{" + ", ".join(f"{name}: {brief(part)}" for name, part in tree.items()) + "}"
+    return brief(tree)
 
 
 def table(columns: Sequence[tuple[str, Any]]) -> str:

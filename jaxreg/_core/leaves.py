@@ -96,12 +96,12 @@ def put(values: Sequence[Any], mask: Sequence[bool], new: Sequence[Any]) -> list
     return [next(rest) if chosen else value for value, chosen in zip(values, mask, strict=True)]
 
 
-@functools.lru_cache(maxsize=256)
-def is_equinox_module(kind: type | None) -> bool:
+def is_equinox_module(kind: Any) -> bool:
     return _inherits(kind, "equinox", "Module")
 
 
-def _inherits(kind: type | None, package: str, name: str) -> bool:
+@functools.lru_cache(maxsize=1024)
+def _inherits(kind: Any, package: str, name: str) -> bool:
     # By name, so that neither Flax nor Equinox has to be imported.
     return kind is not None and any(
         base.__name__ == name and base.__module__.startswith(package) for base in kind.__mro__

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import core
 
 from jaxreg._core.types import PyTree
@@ -81,8 +82,8 @@ class Program:
         needed, ops = set(self.outputs), []
         for op in reversed(self.ops):
             if op.equation.effects or needed.intersection(op.outputs):
-                needed.update(op.inputs)
-                ops.append(op)
+                ops.append(_without_idle_starts(op))
+                needed.update(ops[-1].inputs)
         return dataclasses.replace(self, ops=tuple(reversed(ops)))
 
     def downstream(self, sources: Sequence[Value]) -> set[Value]:
@@ -129,18 +130,19 @@ def trace(
     return Program.of(jaxpr, inlined), jax.tree.structure(result)
 
 
-def with_rows(array: jax.Array, rows: int) -> Any:
-    """The type of `array` with another length on axis 0, which is then not sharded."""
-    aval = jax.typeof(array)
-    spec = jax.sharding.PartitionSpec(None, *aval.sharding.spec[1:])
-    return aval.update(shape=(rows, *aval.shape[1:]), sharding=aval.sharding.update(spec=spec))
-
-
-def vary_like(array: jax.Array, references: Sequence[Any]) -> jax.Array:
-    """Under `shard_map`, give each device its own `array`, so that its gradient is not summed."""
-    axes = set().union(*(aval.manual_axis_type.varying for aval in references))
-    axes -= jax.typeof(array).manual_axis_type.varying
-    return jax.lax.pcast(array, tuple(axes), to="varying") if axes else array
+def _without_idle_starts(op: Op) -> Op:
+    """A dynamic slice starts at 0 on an axis that it covers, whatever its index computes to."""
+    arrays = {"dynamic_slice": 1, "dynamic_update_slice": 2}.get(op.name)
+    if arrays is None:
+        return op
+    window = op.outputs[0] if arrays == 1 else op.inputs[1]
+    starts = (
+        Value(start.aval, np.zeros((), start.aval.dtype)) if taken == size else start
+        for start, taken, size in zip(
+            op.inputs[arrays:], window.shape, op.inputs[0].shape, strict=True
+        )
+    )
+    return dataclasses.replace(op, inputs=(*op.inputs[:arrays], *starts))
 
 
 def _open(jaxpr: Any) -> Any:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxreg._core.data import join_rows, split_rows
 from jaxreg._core.dtypes import cast_like, is_float, widen
 from jaxreg._core.types import PyTree
+from jaxreg.checks.monte_carlo import root_mean_square
 from jaxreg.jacobian.engine import Jacobian
 
 Loss: TypeAlias = Callable[[PyTree, PyTree], jax.Array]
@@ -27,7 +28,9 @@ class SquaredError:
             )
         self.base = join_rows(predicted, rows)
         self.slope = 2 * (self.base - cast_like(join_rows(given, rows), self.base))
-        self.resolution = cast_like(0, self.base)
+        # For each example, the smallest change of its loss that `change` can show.
+        self.resolution = jnp.zeros(rows, self.base.dtype)
+        self.base_error = cast_like(0, self.base)
 
     def change(self, outputs: jax.Array) -> jax.Array:
         """Each example's loss at `outputs`, less its loss at the base outputs."""
@@ -51,7 +54,9 @@ class GivenLoss:
         targets = _laid_out_for(outputs, targets)
 
         def losses(matrix: jax.Array) -> jax.Array:
-            values = jnp.asarray(loss(structure.unflatten(split_rows(matrix, predicted)), targets))
+            values = jnp.asarray(
+                loss(jax.tree.unflatten(structure, split_rows(matrix, predicted)), targets)
+            )
             if values.shape[:1] != (rows,):
                 raise ValueError(
                     f"loss must return a value for each of the {rows} examples, as Optax's "
@@ -62,8 +67,10 @@ class GivenLoss:
         self.base = join_rows(predicted, rows)
         self._losses, self._base_losses = losses, losses(self.base)
         self.slope, self._hessian = jax.vjp(jax.grad(lambda y: losses(y).sum()), self.base)
-        # The standard deviation of rounding to the nearest float, taken as shared by all rows.
-        self.resolution = jnp.finfo(self.base.dtype).eps * jnp.abs(self._base_losses).mean() / 12**0.5
+        # A small loss may be the difference of large outputs, as the cross-entropy is.
+        magnitude = jnp.abs(self._base_losses) + jnp.abs(self.base).max(axis=1)
+        self.resolution = jnp.finfo(self.base.dtype).eps * magnitude
+        self.base_error = _error_of_mean(self.resolution, self._base_losses + self.base.sum(axis=1))
 
     def change(self, outputs: jax.Array) -> jax.Array:
         return self._losses(outputs) - self._base_losses
@@ -88,6 +95,14 @@ def objective(
     if loss is None:
         return SquaredError(outputs, targets, rows)
     return GivenLoss(loss, outputs, targets, rows)
+
+
+def _error_of_mean(spacings: jax.Array, fingerprints: jax.Array) -> jax.Array:
+    """The standard error of a mean of rounded numbers. Repeated rows round alike."""
+    ordered = jnp.sort(fingerprints)
+    first, last = (jnp.searchsorted(ordered, fingerprints, side) for side in ("left", "right"))
+    copies = cast_like(last - first, spacings)
+    return root_mean_square(spacings * jnp.sqrt(copies)) / (12 * len(spacings)) ** 0.5
 
 
 def _squeezed(array: Any) -> list[int]:

@@ -105,7 +105,8 @@ def _measure(
     draws = monte_carlo.draw(pair, source, samples, footprint)
     jitter = _rounding_jitter(predict, task, leaves, _coarsest_epsilon(jacobian.whole))
     jitters = monte_carlo.draw(jitter, named(source, "rounding"), _ROUNDING_SAMPLES, footprint)
-    rounding = jnp.hypot(monte_carlo.root_mean_square(jitters), task.resolution)
+    base_error = jnp.hypot(monte_carlo.root_mean_square(jitters), task.base_error)
+    rounding = jnp.hypot(base_error, draws[:, 2].mean())
 
     # Without noise the gap is exactly 0, whatever rounding does.
     draws, rounding = (jnp.where(variance == 0, 0, x) for x in (draws, rounding))
@@ -134,7 +135,7 @@ def _antithetic_pair(
     selected: Mask,
     variance: jax.Array,
 ) -> Callable[[Stream], jax.Array]:
-    """A function that makes one draw of (noise gap - penalty, residual).
+    """A function that makes one draw of (gap - penalty, residual, gap lost to rounding).
 
     Using ±ε cancels ∇L·ε. Subtracting ½(Jε)ᵀ∇²ℓ(Jε), whose mean is the penalty, removes most
     of the variance that is left.
@@ -152,10 +153,13 @@ def _antithetic_pair(
             for combine in (jnp.add, jnp.subtract)
         )
         (linear,) = pushforward((noise,))
-        control = jnp.sum(linear * task.curvature(linear), axis=1)
-        excess = (task.change(plus) + task.change(minus) - control) / 2
+        control = jnp.sum(linear * task.curvature(linear), axis=1) / 2
+        excess = (task.change(plus) + task.change(minus)) / 2 - control
         shift = ((plus - task.base) + (minus - task.base)) / 2
-        return jnp.stack([excess.mean(), jnp.sum(task.slope * shift, axis=1).mean()])
+        residual = jnp.sum(task.slope * shift, axis=1)
+        swing = jnp.abs(jnp.sum(task.slope * linear, axis=1)) + jnp.abs(control)
+        lost = jnp.where(swing < task.resolution, jnp.abs(control), 0)
+        return jnp.stack([excess.mean(), residual.mean(), lost.mean()])
 
     return sample
 
@@ -176,7 +180,9 @@ def _rounding_jitter(
 
     def sample(source: Stream) -> jax.Array:
         paths = (*paths_of(leaves, leaves.trainable), ("", "outputs"))
-        *factors, last = (1 + epsilon * z for z in standard_normal(source, [*weights, task.base], paths))
+        *factors, last = (
+            1 + epsilon * z for z in standard_normal(source, [*weights, task.base], paths)
+        )
         moved = leaves.replace(leaves.trainable, jax.tree.map(jnp.multiply, weights, factors))
         change = task.change(predict(moved) * last)
         # The rows' errors may be independent, or alike if rows repeat.

@@ -15,7 +15,8 @@ from jaxreg._core.chunks import map_in_chunks
 from jaxreg._core.data import example_count, split_rows
 from jaxreg._core.dtypes import is_array, is_float, wide_dtype
 from jaxreg._core.leaves import Leaves, Mask, pick
-from jaxreg._core.program import Program, trace, vary_like, with_rows
+from jaxreg._core.program import Program, trace
+from jaxreg._core.sharding import vary_like, with_rows
 from jaxreg._core.types import ApplyFn, PyTree
 from jaxreg.jacobian.independence import program_for_one_example
 from jaxreg.jacobian.pullback import Pullback
@@ -38,10 +39,12 @@ class Jacobian:
         arrays = tuple(map(is_array, leaves.values))
         types = [jax.typeof(x) for x in self._inputs]
         self._params = [vary_like(w, types) for w in leaves.pick(arrays)]
-        self._selected = (*pick(selected, arrays), *[False] * len(self._inputs))
+        self.selected = (*pick(selected, arrays), *[False] * len(self._inputs))
 
         def model(params: list[jax.Array], inputs: list[jax.Array]) -> list[jax.Array]:
-            outputs = apply_fn(leaves.replace(arrays, params), structure.unflatten(inputs))
+            outputs = apply_fn(
+                leaves.replace(arrays, params), jax.tree.unflatten(structure, inputs)
+            )
             return [output for output in jax.tree.leaves(outputs) if is_float(output)]
 
         def trace_at(rows: int) -> Program:
@@ -55,14 +58,12 @@ class Jacobian:
                 f"apply_fn must return float arrays with one row for each of the {self.batch} "
                 f"examples, got float outputs of shapes {shapes}"
             )
-        self._single = program_for_one_example(self.whole, self.batch, trace_at)
+        single = program_for_one_example(self.whole, self.batch, trace_at)
+        # If it does, each example needs backward passes through the whole batch.
+        self.mixes_examples = single is None
+        self.program = single or self.whole
         self.width = sum(output.size for output in self.whole.outputs) // self.batch
         self.dtype = np.result_type(*(wide_dtype(out.aval.dtype) for out in self.whole.outputs))
-
-    @property
-    def mixes_examples(self) -> bool:
-        """Whether each example needs backward passes through the whole batch."""
-        return self._single is None
 
     def unit(self, k: jax.Array) -> jax.Array:
         return jax.nn.one_hot(k, self.width, dtype=self.dtype)
@@ -72,7 +73,7 @@ class Jacobian:
 
     def contract(self, direction: Direction, count: int) -> jax.Array:
         """Σₖ ⟨Jᵀuₖ, Jᵀvₖ⟩ over `count` directions, with shape (batch,)."""
-        pullback = Pullback.of(self._single or self.whole, self._selected, count)
+        pullback = Pullback.of(self.program, self.selected, count)
         passes = max(1, _CHUNK_ELEMENTS // max(1, pullback.footprint()))
         most = min(
             passes // min(self.batch, _FEWEST_EXAMPLES),

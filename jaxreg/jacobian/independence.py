@@ -90,8 +90,12 @@ def _same_constant(x: Any, y: Any) -> bool:
 def _same_settings(op: Op, twin: Op) -> bool:
     if op.name in CONTROL_FLOW:
         return all(op.params.get(name) == twin.params.get(name) for name in ("length", "reverse"))
-    names = op.params.keys() - _SHAPE_PARAMS - op.bodies.keys()
-    return all(op.params[name] == twin.params.get(name) for name in names)
+    # As dicts, which count an object as equal to itself even if it is a NaN fill value.
+    ours, theirs = (
+        {name: x.params[name] for name in x.params.keys() - _SHAPE_PARAMS - x.bodies.keys()}
+        for x in (op, twin)
+    )
+    return ours == theirs
 
 
 def _spares_batch_axis(op: Op, axes: BatchAxes) -> bool:

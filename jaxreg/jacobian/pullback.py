@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from jaxreg._core.dtypes import total, widen
 from jaxreg._core.leaves import Mask, pick, put
-from jaxreg._core.program import Op, Program, vary_like
+from jaxreg._core.program import Op, Program
+from jaxreg._core.sharding import vary_like
 from jaxreg.jacobian.gram import GramRoute
 from jaxreg.jacobian.rewrites import apply_quickly
 from jaxreg.jacobian.routes import plan

@@ -10,6 +10,7 @@ from jaxreg._core.arguments import taint
 from jaxreg._core.dtypes import cast_like, wide_dtype, widen
 from jaxreg._core.keys import Stream, named, sampler
 from jaxreg._core.leaves import Leaves, Mask, pick
+from jaxreg._core.sharding import explicit_sharding
 from jaxreg._core.types import Number, PyTree
 
 Paths = tuple[tuple[str, ...], ...]
@@ -29,22 +30,21 @@ def standard_normal(source: Stream, like: Sequence[jax.Array], paths: Paths) -> 
 
     def draw() -> list[jax.Array]:
         return [
-            jax.random.normal(
-                sampler(named(source, repr(path))), array.shape, wide_dtype(array), out_sharding=_shards(array)
-            )
+            jax.random.normal(sampler(named(source, repr(path))), array.shape, wide_dtype(array))
             for array, path in zip(like, paths, strict=True)
         ]
 
     def zeros() -> list[jax.Array]:
-        return [
-            jnp.zeros(array.shape, wide_dtype(array), out_sharding=_shards(array)) for array in like
-        ]
+        return [jnp.zeros(array.shape, wide_dtype(array)) for array in like]
 
-    return jax.lax.platform_dependent(cpu=lambda: _stored(draw, zeros), default=draw)
+    noise = jax.lax.platform_dependent(cpu=lambda: _stored(draw, zeros), default=draw)
+    return jax.tree.map(_sharded_like, noise, list(like))
 
 
 @functools.partial(jax.jit, static_argnames="paths")
-def _add(source: Stream, arrays: list[jax.Array], variance: Number, paths: Paths) -> list[jax.Array]:
+def _add(
+    source: Stream, arrays: list[jax.Array], variance: Number, paths: Paths
+) -> list[jax.Array]:
     noisy = []
     for array, noise in zip(arrays, standard_normal(source, arrays, paths), strict=True):
         deviation = jnp.sqrt(cast_like(variance, noise))
@@ -63,7 +63,7 @@ def _stored(
     return jax.lax.cond(jax.lax.optimization_barrier(jnp.array(True)), draw, never)
 
 
-def _shards(array: jax.Array) -> jax.sharding.NamedSharding | None:
-    """The sharding of an array on an explicit mesh; elsewhere the compiler infers it."""
-    sharding = jax.typeof(array).sharding
-    return sharding if any(sharding.spec) else None
+def _sharded_like(noise: jax.Array, array: jax.Array) -> jax.Array:
+    """On an explicit mesh, keeps each device from drawing all of the noise."""
+    sharding = explicit_sharding(array)
+    return noise if sharding is None else jax.sharding.reshard(noise, sharding)

@@ -38,10 +38,9 @@ class L1(Term):
         return cast_like(self.strength, w) * jnp.sum(_absolute(w))
 
     def prox(self, w: jax.Array, step: jax.Array) -> jax.Array:
-        strength = cast_like(self.strength, w)
-        threshold = step * strength
+        threshold = step * cast_like(self.strength, w)
         shrunk = jnp.where(jnp.abs(w) < threshold, 0, w - jnp.sign(w) * threshold)
-        return taint(shrunk, strength)
+        return taint(shrunk, threshold)
 
     def slope(self, w: jax.Array) -> jax.Array:
         return cast_like(self.strength, w)

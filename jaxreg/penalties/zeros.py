@@ -24,4 +24,5 @@ def sparsity(params: PyTree, *, where: Where = None) -> jax.Array:
 def _fraction_of_zeros(arrays: list[jax.Array]) -> jax.Array:
     # Counted in integers: a float32 sum of ones stops growing at 2²⁴.
     zeros = [jnp.where(jnp.isnan(w).any(), jnp.nan, jnp.count_nonzero(w == 0)) for w in arrays]
-    return total(zeros) / float(sum(w.size for w in arrays))
+    # Hidden from XLA, which would multiply by a rounded reciprocal and could exceed 1.
+    return total(zeros) / jax.lax.optimization_barrier(float(sum(w.size for w in arrays)))

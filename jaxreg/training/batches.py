@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg._core.keys import Stream, numbered, sampler
+from jaxreg._core.sharding import explicit_sharding
 from jaxreg._core.types import PyTree
 
 
@@ -47,14 +48,19 @@ class Batches:
         known = order.rows
         rows = jax.lax.cond(order.epoch == at.epoch, lambda _: known, self._shuffle, at.epoch)
         chosen = jax.lax.dynamic_slice_in_dim(rows, at.offset, self.size)
-        batch = jax.tree.map(lambda x: x.at[chosen].get(mode="promise_in_bounds"), self.data)
+        batch = jax.tree.map(
+            lambda x: x.at[chosen].get(mode="promise_in_bounds", out_sharding=explicit_sharding(x)),
+            self.data,
+        )
         passed, offset = jnp.divmod(at.offset + self.size, self.examples)
         return batch, Position(at.epoch + passed, offset), Order(at.epoch, rows)
 
     def _shuffle(self, epoch: jax.Array) -> jax.Array:
         def permutation(epoch: jax.Array) -> jax.Array:
             # jax.random.permutation sorts more than once, and takes far longer to compile.
-            ranks = jax.random.bits(sampler(numbered(self.source, epoch)), (self.examples,), "uint32")
+            ranks = jax.random.bits(
+                sampler(numbered(self.source, epoch)), (self.examples,), "uint32"
+            )
             return jnp.argsort(ranks).astype(jnp.int32)
 
         return jax.vmap(permutation)(jnp.stack([epoch, epoch + 1])).ravel()

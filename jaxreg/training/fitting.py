@@ -43,8 +43,8 @@ def fit(
     Args:
         loss_fn: `loss_fn(params, batch, key) -> scalar`, with a new key at each step.
         params: The initial parameters, or the `.state` of an earlier result to go on from.
-        optimizer: Any Optax transformation. Its `update` also gets `inputs=` (those of the
-            batch) and `value=` (the loss).
+        optimizer: An Optax transformation without a line search. Its `update` also gets
+            `inputs=` (those of the batch) and `value=` (the loss).
         data: `(inputs, targets)`, each a tree of arrays with one row per example.
         key: Decides the order of the examples and the keys for `loss_fn`.
         steps: The number of updates.

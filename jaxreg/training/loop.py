@@ -111,7 +111,9 @@ def train_and_validate(
         running, losses = jax.lax.scan(step, carry[0], indices)
         now, kept = running.state.unpack(), carry[1].unpack()
         metric = evaluate(now.params)
-        now = now._replace(stopping=stopper.update(kept.stopping, metric, now.params, step=now.step))
+        now = now._replace(
+            stopping=stopper.update(kept.stopping, metric, now.params, step=now.step)
+        )
         kept = choose(kept.stopping.should_stop, kept, now) if may_stop else now
         return (running, Packed.of(kept)), (losses, cast_like(metric, 0.0).reshape(()))
 

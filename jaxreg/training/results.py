@@ -73,12 +73,16 @@ class FitResult:
             raise AttributeError("there is no best without fit(validation=..., metric_fn=...)")
         return self.state.stopping
 
-    def __repr__(self) -> str:
+    def summary(self) -> dict[str, jax.Array]:
+        """The numbers that `print` shows."""
         last_loss = self.history["loss"][..., -1]
         fields = {"steps": self.steps, "loss": last_loss, "diverged": self.diverged}
         if self.state.stopping is not None:
             fields |= {"best_metric": self.best_metric, "best_step": self.best_step}
-        return f"FitResult({', '.join(f'{name}={show(x)}' for name, x in fields.items())})"
+        return fields
+
+    def __repr__(self) -> str:
+        return f"FitResult({', '.join(f'{name}={show(x)}' for name, x in self.summary().items())})"
 
 
 @jax.tree_util.register_dataclass
@@ -91,7 +95,7 @@ class Configuration:
     index: int
 
     def __repr__(self) -> str:
-        hyperparams, outputs = summarize(self.hyperparams), summarize(self.outputs)
+        hyperparams, outputs = summarize(self.hyperparams), summarize(_printable(self.outputs))
         return f"Configuration {self.index}: {hyperparams} -> {outputs}"
 
 
@@ -104,10 +108,10 @@ class SweepResult:
     outputs: PyTree
     diverged: jax.Array
 
-    def best(self, name: str | None = None, mode: Mode = "min") -> Configuration:
+    def best(self, name: str = "", mode: Mode = "min") -> Configuration:
         """The configuration with the best output `name`, never a diverged one.
 
-        `name` is an attribute of the outputs or a `/`-joined path into them; leave it out if `run`
+        `name` is a key or a `/`-joined path into the outputs; leave it out if `run`
         returns a bare scalar. Ties go to the first.
         """
         scores = sign_of_mode(mode) * np.asarray(self._column(name), np.float64)
@@ -120,16 +124,14 @@ class SweepResult:
         )
         return Configuration(row[0], row[1], index)
 
-    def _column(self, name: str | None) -> Any:
-        leaves = Leaves.of(self.outputs)
-        by_path = {p.path: x for p, x in zip(leaves.places, leaves.values, strict=True)}
-        column = by_path.get(name or "", getattr(self.outputs, name or "", None))
-        if column is None or np.size(column) != len(self.diverged):
+    def _column(self, name: str) -> Any:
+        columns = _columns(self.outputs)
+        if name not in columns:
             raise ValueError(
                 f"{name!r} is not an output with one number per configuration; "
-                f"those are {list(_columns(self.outputs))}"
+                f"those are {list(columns)}"
             )
-        return np.ravel(column)
+        return columns[name]
 
     def __repr__(self) -> str:
         if is_traced(self):
@@ -140,10 +142,19 @@ class SweepResult:
         return table(columns)
 
 
+def _printable(outputs: PyTree) -> PyTree:
+    """Outputs with the summary of each `FitResult` in its place."""
+    return jax.tree.map(
+        lambda node: node.summary() if isinstance(node, FitResult) else node,
+        outputs,
+        is_leaf=lambda node: isinstance(node, FitResult),
+    )
+
+
 def _columns(tree: PyTree) -> dict[str, Any]:
-    leaves = Leaves.of(tree)
+    leaves = Leaves.of(_printable(tree))
     return {
-        place.path: value
+        place.path: value.ravel()
         for place, value in zip(leaves.places, leaves.values, strict=True)
-        if is_array(value) and value.ndim == 1
+        if is_array(value) and value.size == len(value)
     }

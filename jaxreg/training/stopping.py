@@ -99,5 +99,7 @@ def early_stopping(patience: Number, *, mode: Mode = "min") -> EarlyStopping:
 def choose(condition: jax.Array, if_true: PyTree, if_false: PyTree) -> PyTree:
     """`jnp.where` on the arrays of two trees."""
     return jax.tree.map(
-        lambda a, b: jnp.where(condition, a, b) if is_array(a) or is_array(b) else a, if_true, if_false
+        lambda a, b: jnp.where(condition, a, b) if is_array(a) or is_array(b) else a,
+        if_true,
+        if_false,
     )

@@ -1,0 +1,62 @@
+import gc
+import weakref
+
+import jax
+import jax.numpy as jnp
+
+from jaxreg._core.compiled import compiled
+
+SCALE = 1.0
+
+
+@compiled
+def call(function, x):
+    return function(x)
+
+
+def test_a_repeated_call_is_not_traced_again():
+    traces = []
+
+    def function(x):
+        traces.append(None)
+        return x + 1
+
+    assert [int(call(function, jnp.array(i))) for i in range(3)] == [1, 2, 3]
+    assert len(traces) == 1
+
+
+def scaled(x):
+    return SCALE * x
+
+
+def test_rebound_globals_and_closures_are_seen(monkeypatch):
+    settings, offset = {"power": 1}, jnp.array(0.0)
+
+    def function(x):
+        return scaled(x) ** settings["power"] + offset
+
+    two = jnp.array(2.0)
+    assert call(function, two) == 2
+    monkeypatch.setitem(globals(), "SCALE", 3.0)
+    assert call(function, two) == 6
+    settings["power"] = 2
+    assert call(function, two) == 36
+    offset = jnp.array(1.0)
+    assert call(function, two) == 37
+
+
+def test_what_a_dead_function_held_is_released():
+    def run():
+        data = jnp.ones(3)
+        call(lambda x: x + data, jnp.ones(3))
+        return weakref.ref(data)
+
+    held = run()
+    gc.collect()
+    assert held() is None
+
+
+def test_closures_over_tracers_do_not_leak():
+    with jax.checking_leaks():
+        result = jax.vmap(lambda a: call(lambda x: a * x, jnp.array(2.0)))(jnp.arange(3.0))
+    assert result.tolist() == [0, 2, 4]
