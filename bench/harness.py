@@ -72,7 +72,7 @@ def measure(comparison, rounds):
     for (peer, target), times in zip(comparison.peers, theirs, strict=True):
         ratios = [b / a for a, b in zip(ours, times, strict=True)]
         ratio = statistics.median(ratios)
-        note = f"{ratio:7.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
+        note = f"{ratio:7.3g}x ({min(ratios):.3g}-{max(ratios):.3g})"
         if target is not None:
             reached.append(ratio >= target)
             note += f"  target {target:g}x {_verdict(reached[-1])}"
@@ -92,7 +92,7 @@ def _print_row(contender, times, note):
         "" if contender.temporary_bytes is None else f"{contender.temporary_bytes / 1e6:.0f} MB"
     )
     milliseconds = 1e3 * statistics.median(times)
-    print(f"  {contender.name:<34}{milliseconds:11.3f} ms{compiling:>10}{memory:>10} {note}")
+    print(f"  {contender.name:<34}{milliseconds:11.4g} ms{compiling:>10}{memory:>10} {note}")
 
 
 def _seconds(call):

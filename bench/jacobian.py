@@ -21,7 +21,7 @@ def by_jacrev(params, x):
     return sum(jnp.sum(j * j) for j in jax.tree.leaves(jacobians)) / len(x)
 
 
-def backpack_contender(params, x, expected):
+def backpack_contender(params, x, expected, tuned):
     """`BatchL2Grad`, one backward pass per output, on the device that JAX uses."""
     import torch
     from backpack import backpack, extend
@@ -39,13 +39,13 @@ def backpack_contender(params, x, expected):
     model = extend(torch.nn.Sequential(*layers[:-1]).to(device))
     inputs, leaves = torch.tensor(np.array(x), device=device), list(model.parameters())
     # Asking for the biases alone fires every hook, and skips the unused kernel gradients.
-    biases = leaves[1::2]
+    wanted = leaves[1::2] if tuned else leaves
 
     def call():
         outputs, norms = model(inputs), 0
         for column in outputs.unbind(dim=1):
             with backpack(BatchL2Grad(), retain_graph=True):
-                torch.autograd.grad(column.sum(), biases, create_graph=True)
+                torch.autograd.grad(column.sum(), wanted, create_graph=True)
             norms = norms + sum(leaf.batch_l2 for leaf in leaves)
         value = norms.mean()
         gradients = torch.autograd.grad(value, leaves, materialize_grads=True)
@@ -54,7 +54,7 @@ def backpack_contender(params, x, expected):
     value, gradients = call()
     kernels = [gradient.T.cpu().numpy() for gradient in gradients[::2]]
     assert_same((value, kernels), (expected[0], [layer["kernel"] for layer in expected[1]]))
-    return Contender("PyTorch BackPACK", call)
+    return Contender("BackPACK, " + ("tuned" if tuned else "all gradients"), call)
 
 
 def compare(title, widths, batch, *, jacrev_target=None, backpack_target=None, memory=None):
@@ -67,7 +67,8 @@ def compare(title, widths, batch, *, jacrev_target=None, backpack_target=None, m
         )
         assert_same(contender.call(), peers[0][0].call())
     if importlib.util.find_spec("backpack"):
-        peers.append((backpack_contender(params, x, contender.call()), backpack_target))
+        peers.append((backpack_contender(params, x, contender.call(), False), None))
+        peers.append((backpack_contender(params, x, contender.call(), True), backpack_target))
     else:
         title += " (BackPACK is not installed)"
     return Comparison(f"Jacobian penalty, {title}", contender, peers, memory)
@@ -76,7 +77,17 @@ def compare(title, widths, batch, *, jacrev_target=None, backpack_target=None, m
 def headline():
     title = "tanh MLP 784-512-512-10, batch 128"
     widths = (784, 512, 512, 10)
-    yield compare(title, widths, 128, jacrev_target=100, backpack_target=5, memory=64e6)
+    comparison = compare(title, widths, 128, jacrev_target=100, backpack_target=5, memory=64e6)
+    # The products that no exact method avoids: three for the 10 x 128 cotangents of the middle
+    # layer, three for its activations and two for the first layer's.
+    args = normal(1280, 512), normal(128, 784), normal(784, 512), normal(512, 512)
+    floor = jitted(
+        "floor: its matrix products alone",
+        lambda g, x, first, w: (g @ w @ w @ w, x.T @ (x @ first @ w @ w @ w)),
+        *args,
+    )
+    comparison.peers.append((floor, None))
+    yield comparison
 
 
 def other_sizes():

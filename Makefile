@@ -1,0 +1,27 @@
+# Each target creates the environment that it needs. Choose the interpreter with PYTHON=.
+PYTHON ?= python3
+VENV := .venv-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/has-demo
+	$(BIN)/python notebooks/quickstart.py
+
+test: $(VENV)/has-test
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m pytest -q -n 2
+
+lint: $(VENV)/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# BackPACK asks for torchvision, which only its examples use.
+bench: $(VENV)/has-bench
+	$(BIN)/python -m pip install -q --no-deps backpack-for-pytorch==1.7.1
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m bench $(ROWS)
+
+$(VENV)/has-%: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -e '.[$*]'
+	touch $@
