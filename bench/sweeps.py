@@ -9,7 +9,7 @@ import optax
 
 import jaxreg
 from bench.harness import Comparison, Contender, eager, jitted
-from bench.problems import classification_loss, digits, init_mlp
+from bench.problems import classification_loss, digits, init_mlp, normal
 
 STEPS, BATCH = 1000, 64
 GRID = jaxreg.grid(rate=np.geomspace(1e-3, 3e-2, 8), decay=np.geomspace(1e-4, 1, 8))
@@ -84,4 +84,16 @@ def warm():
     )
 
 
-ROWS = {"sweep-cold": cold, "sweep-warm": warm}
+def single_fits():
+    """`fit` alone, where drawing batches is a large part of a step."""
+    for widths, rows in [((20, 3), 200_000), ((300, 400, 400, 10), 5000)]:
+        data = normal(rows, widths[0]), jnp.arange(rows) % widths[-1]
+        args = {"rate": 1e-3, "decay": 1e-2}, jax.random.key(0), init_mlp(*widths), data, data
+        yield Comparison(
+            f"fit, 1,000 steps, MLP {'-'.join(map(str, widths))}, {rows:,} examples",
+            jitted("jaxreg", run, *args),
+            [(jitted("jit(scan)", scanned, *args), None)],
+        )
+
+
+ROWS = {"fit": single_fits, "sweep-cold": cold, "sweep-warm": warm}

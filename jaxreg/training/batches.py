@@ -14,19 +14,15 @@ from jaxreg._core.keys import Stream, numbered, sampler
 from jaxreg._core.sharding import explicit_sharding
 from jaxreg._core.types import PyTree
 
+# Two neighbours stay neighbours through one round with probability 1/2.
+_ROUNDS = 20
+
 
 class Position(NamedTuple):
     """Where the next batch starts."""
 
     epoch: jax.Array
     offset: jax.Array
-
-
-class Order(NamedTuple):
-    """The shuffled rows of `epoch` and of the one after it."""
-
-    epoch: jax.Array
-    rows: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,31 +32,38 @@ class Batches:
     size: int
     source: Stream
 
-    def unshuffled(self) -> Order | None:
+    def take(self, at: Position) -> tuple[PyTree, Position]:
+        """The batch at a position, and the position of the next one."""
         if self.size == self.examples:
-            return None
-        return Order(jnp.array(-1, jnp.int32), jnp.zeros(2 * self.examples, jnp.int32))
-
-    def take(self, at: Position, order: Order | None) -> tuple[PyTree, Position, Order | None]:
-        """The batch at a position, and the position and order for the next one."""
-        if order is None:
-            return self.data, at._replace(epoch=at.epoch + 1), None
-        known = order.rows
-        rows = jax.lax.cond(order.epoch == at.epoch, lambda _: known, self._shuffle, at.epoch)
-        chosen = jax.lax.dynamic_slice_in_dim(rows, at.offset, self.size)
+            return self.data, at._replace(epoch=at.epoch + 1)
+        # One place past the batch, which is where the next one starts.
+        passed, offsets = jnp.divmod(
+            at.offset + jnp.arange(self.size + 1, dtype="int32"), self.examples
+        )
+        rows = self._shuffled(at.epoch, passed[:-1], offsets[:-1])
         batch = jax.tree.map(
-            lambda x: x.at[chosen].get(mode="promise_in_bounds", out_sharding=explicit_sharding(x)),
+            lambda x: x.at[rows].get(mode="promise_in_bounds", out_sharding=explicit_sharding(x)),
             self.data,
         )
-        passed, offset = jnp.divmod(at.offset + self.size, self.examples)
-        return batch, Position(at.epoch + passed, offset), Order(at.epoch, rows)
+        return batch, Position(at.epoch + passed[-1], offsets[-1])
 
-    def _shuffle(self, epoch: jax.Array) -> jax.Array:
-        def permutation(epoch: jax.Array) -> jax.Array:
-            # jax.random.permutation sorts more than once, and takes far longer to compile.
-            ranks = jax.random.bits(
-                sampler(numbered(self.source, epoch)), (self.examples,), "uint32"
-            )
-            return jnp.argsort(ranks).astype(jnp.int32)
+    def _shuffled(self, epoch: jax.Array, passed: jax.Array, offsets: jax.Array) -> jax.Array:
+        """The rows at `offsets` of a random permutation for epoch `epoch + passed`.
 
-        return jax.vmap(permutation)(jnp.stack([epoch, epoch + 1])).ravel()
+        A swap-or-not shuffle: each round pairs the rows up, and a coin decides whether a pair
+        swaps. It costs only the batch's size, where sorting a large data set for each epoch
+        would take far longer than training a small model on it.
+        """
+
+        def draw(epoch: jax.Array) -> jax.Array:
+            return jax.random.bits(sampler(numbered(self.source, epoch)), (_ROUNDS, 3), "uint32")
+
+        def swap_or_not(rows: jax.Array, words: jax.Array) -> tuple[jax.Array, None]:
+            pivot, factor, shift = jnp.where(passed == 0, words[0, :, None], words[1, :, None])
+            partners = (pivot % examples + examples - rows) % examples
+            coins = (factor * jnp.maximum(rows, partners) + shift) >> 31
+            return jnp.where(coins == 1, partners, rows), None
+
+        examples = jnp.uint32(self.examples)
+        words = jax.vmap(draw, out_axes=1)(jnp.stack([epoch, epoch + 1]))
+        return jax.lax.scan(swap_or_not, offsets.astype(jnp.uint32), words)[0]

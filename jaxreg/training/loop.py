@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +12,10 @@ from jaxreg._core.compiled import Packed
 from jaxreg._core.dtypes import cast_like, widen
 from jaxreg._core.leaves import Leaves, pick, put
 from jaxreg._core.types import LossFn, PyTree
-from jaxreg.training.batches import Batches, Order
+from jaxreg.training.batches import Batches
 from jaxreg.training.divergence import any_of
 from jaxreg.training.results import FitResult, FitState
 from jaxreg.training.stopping import EarlyStopping, choose
-
-
-class Carry(NamedTuple):
-    state: Packed
-    order: Order | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,18 +25,15 @@ class Trainer:
     batches: Batches
     key: jax.Array
 
-    def start(self, state: FitState) -> Carry:
-        return Carry(Packed.of(state._replace(stopping=None)), self.batches.unshuffled())
-
-    def step(self, carry: Carry) -> tuple[Carry, jax.Array]:
-        state: FitState = carry.state.unpack()
-        batch, position, order = self.batches.take(state.position, carry.order)
+    def step(self, carry: Packed) -> tuple[Packed, jax.Array]:
+        state: FitState = carry.unpack()
+        batch, position = self.batches.take(state.position)
         key = jax.random.fold_in(self.key, state.step)
         leaves = Leaves.of(state.params)
         loss, gradients = leaves.gradient(lambda params: self._loss(params, batch, key))
         params, optimizer_state = self._update(leaves, gradients, state, loss, batch[0])
         state = FitState(params, optimizer_state, state.step + 1, position, state.diverged, None)
-        return Carry(Packed.of(state), order), cast_like(loss, 0.0)
+        return Packed.of(state), cast_like(loss, 0.0)
 
     def _loss(self, params: PyTree, batch: PyTree, key: jax.Array) -> jax.Array:
         loss = self.loss_fn(params, batch, key)
@@ -78,9 +70,9 @@ class Trainer:
 
 def train(trainer: Trainer, state: FitState, steps: int) -> FitResult:
     carry, losses = jax.lax.scan(
-        lambda carry, _: trainer.step(carry), trainer.start(state), length=steps
+        lambda carry, _: trainer.step(carry), _running(state), length=steps
     )
-    return _result(carry.state.unpack()._replace(stopping=state.stopping), {"loss": losses})
+    return _result(carry.unpack()._replace(stopping=state.stopping), {"loss": losses})
 
 
 def train_and_validate(
@@ -102,14 +94,14 @@ def train_and_validate(
     first = state._replace(stopping=stopping._replace(should_stop=jnp.array(False)))
     nothing = cast_like(0, 0.0)
 
-    def step(carry: Carry, index: jax.Array) -> tuple[Carry, jax.Array]:
+    def step(carry: Packed, index: jax.Array) -> tuple[Packed, jax.Array]:
         if steps % eval_every == 0:
             return trainer.step(carry)
         return jax.lax.cond(index < steps, trainer.step, lambda carry: (carry, nothing), carry)
 
-    def run_block(carry: tuple[Carry, Packed], indices: jax.Array) -> tuple[Any, Any]:
+    def run_block(carry: tuple[Packed, Packed], indices: jax.Array) -> tuple[Any, Any]:
         running, losses = jax.lax.scan(step, carry[0], indices)
-        now, kept = running.state.unpack(), carry[1].unpack()
+        now, kept = running.unpack(), carry[1].unpack()
         metric = evaluate(now.params)
         now = now._replace(
             stopping=stopper.update(kept.stopping, metric, now.params, step=now.step)
@@ -117,19 +109,17 @@ def train_and_validate(
         kept = choose(kept.stopping.should_stop, kept, now) if may_stop else now
         return (running, Packed.of(kept)), (losses, cast_like(metric, 0.0).reshape(()))
 
-    def skip_block(carry: tuple[Carry, Packed], indices: jax.Array) -> tuple[Any, Any]:
+    def skip_block(carry: tuple[Packed, Packed], indices: jax.Array) -> tuple[Any, Any]:
         return carry, (jnp.full(eval_every, nothing), nothing)
 
-    def block(carry: tuple[Carry, Packed], indices: jax.Array) -> tuple[Any, Any]:
+    def block(carry: tuple[Packed, Packed], indices: jax.Array) -> tuple[Any, Any]:
         if not may_stop:
             return run_block(carry, indices)
         done = _in_every_lane(carry[1].unpack().stopping.should_stop)
         return jax.lax.cond(done, skip_block, run_block, carry, indices)
 
     indices = jnp.arange(-(-steps // eval_every) * eval_every).reshape(-1, eval_every)
-    (_, kept), (losses, metrics) = jax.lax.scan(
-        block, (trainer.start(first), Packed.of(first)), indices
-    )
+    (_, kept), (losses, metrics) = jax.lax.scan(block, (_running(first), Packed.of(first)), indices)
     last: FitState = kept.unpack()
     taken = last.step - state.step
     evaluated_at = jnp.minimum(indices[:, -1] + 1, taken)
@@ -139,6 +129,11 @@ def train_and_validate(
         "step": state.step + evaluated_at,
     }
     return _result(last, history)
+
+
+def _running(state: FitState) -> Packed:
+    """The part of the state that a step changes."""
+    return Packed.of(state._replace(stopping=None))
 
 
 def _result(state: FitState, history: dict[str, jax.Array]) -> FitResult:
