@@ -41,6 +41,8 @@ def sweep(
     """
     if not isinstance(args, tuple | list):
         raise ValueError("args must be a tuple; for one argument write args=(data,)")
+    if hasattr(hyperparams, "columns"):  # As one array, a DataFrame would lose its names.
+        hyperparams = dict(hyperparams)
     hyperparams = as_arrays(hyperparams, "hyperparams")
     configurations = example_count(hyperparams, "hyperparams")
     limit = configurations if chunk_size is None else count("chunk_size", chunk_size)

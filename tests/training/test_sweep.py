@@ -50,6 +50,11 @@ def test_a_sweep_equals_the_loop(chunk_size):
     assert best.hyperparams == {name: values[best.index] for name, values in grid.items()}
 
 
+def test_a_table_of_configurations_keeps_its_names():
+    table = pd.DataFrame({"a": [3, 1], "b": [0.5, 0.25]})
+    assert jaxreg.sweep(lambda h, key: h["a"] + h["b"], table, key=0).best().outputs == 1.25
+
+
 def test_run_is_traced_once_for_any_values_key_and_data():
     traces = []
 
