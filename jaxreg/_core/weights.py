@@ -54,10 +54,12 @@ def _is_weight(place: Place, shape: Shape, layer: dict[str, Shape]) -> bool:
     is_vector = sum(size > 1 for size in shape) <= 1
     if words & {"kernel", "embedding"} and not words & _OTHER_WORDS:
         return len(shape) >= 1
-    if words & (_OTHER_WORDS | _STATISTIC_WORDS) or _belongs_to_norm(place, named):
+    if words & _OTHER_WORDS or _belongs_to_norm(place, named):
         return False
-    if words == {"weight"} and layer.get("bias") == shape:
+    if words & _STATISTIC_WORDS and not words & _KERNEL_WORDS:
         return False
+    if words == {"weight"} and "bias" in layer:
+        return shape != layer["bias"]
     if not words & (_KERNEL_WORDS | {"lora"}) and any(map(_SHORT_FOR_BIAS.fullmatch, words)):
         return not is_vector and all(len(other) <= len(shape) for other in layer.values())
     if layer.keys() == {"0", "1"} and place.names[-1] == "1" and _is_bias_of(layer["0"], shape):

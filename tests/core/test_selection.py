@@ -66,6 +66,8 @@ def test_bad_selections_name_their_cause(tree, where, message):
         ({"kernel": (2, 4, 4), "bias": (2, 4), "scale": (2, 4)}, {"kernel"}),
         ({"w": (2, 4, 4), "b": (2, 4), "w_out": (4, 1), "b_out": (1, 1)}, {"w", "w_out"}),
         ({"w": (5,), "b": ()}, {"w"}),
+        ({"weight": (5,), "bias": ()}, {"weight"}),
+        ({"w_mean": (3, 2), "running_mean": (2, 3)}, {"w_mean"}),
         ({"W1": (3, 4), "b1": (1, 4), "embedding": (9, 4)}, {"W1", "embedding"}),
         ({"lora_a": (4, 1), "lora_b": (1, 4)}, {"lora_a", "lora_b"}),
         ({"a": (3, 4), "b": (4, 5)}, {"a", "b"}),
