@@ -16,6 +16,7 @@ from jaxreg._core.types import PyTree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_ATTRIBUTE_DEPTH = 3
 _PLAIN = (bool, int, float, str, bytes, type(None))
 
 _programs: dict[Hashable, tuple[Callable[..., Any], list[Any]]] = {}
@@ -87,10 +88,12 @@ def _remember(program: Callable[..., Any], key: Hashable, found: list[Any]) -> N
 
 
 def _reachable(value: Any, seen: dict[int, int]) -> Iterator[Any]:
-    """`value`, and what it can read through containers, closures, defaults and globals."""
+    """`value`, and what it can read through containers, closures, globals and attributes."""
     parts: Sequence[Any] = ()
     if isinstance(value, types.MethodType):
-        parts = [value.__self__, value.__func__]
+        function = value.__func__
+        names = list(_names(function.__code__)) if hasattr(function, "__code__") else []
+        parts = [value.__self__, function, *_attributes([value.__self__], names)]
     elif isinstance(value, functools.partial):
         parts = [value.func, value.args, value.keywords]
     elif not isinstance(value, list | tuple | dict | types.FunctionType):
@@ -110,12 +113,23 @@ def _reachable(value: Any, seen: dict[int, int]) -> Iterator[Any]:
 
 
 def _variables(function: types.FunctionType) -> list[Any]:
-    namespace = function.__globals__
-    used = [namespace[name] for name in _names(function.__code__) if name in namespace]
+    namespace, names = function.__globals__, list(_names(function.__code__))
+    used = [namespace[name] for name in names if name in namespace]
     # Functions imported from other modules are library code, whose globals do not change.
     own = [x for x in used if getattr(x, "__globals__", namespace) is namespace]
     cells = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
-    return [*own, *cells, function.__defaults__, function.__kwdefaults__]
+    settings = _attributes([*own, *cells], names)
+    return [*own, *cells, *settings, function.__defaults__, function.__kwdefaults__]
+
+
+def _attributes(owners: list[Any], names: list[str]) -> list[Any]:
+    """The data that code mentioning `names` may read from `owners`, as in `config.strength`."""
+    found = []
+    for _ in range(_ATTRIBUTE_DEPTH):
+        stores = [getattr(owner, "__dict__", {}) for owner in owners]
+        owners = [s[name] for s in stores for name in names if name in s and not callable(s[name])]
+        found += owners
+    return found
 
 
 def _names(code: types.CodeType) -> Iterator[str]:

@@ -1,4 +1,5 @@
 import gc
+import types
 import weakref
 
 import jax
@@ -43,6 +44,25 @@ def test_rebound_globals_and_closures_are_seen(monkeypatch):
     assert call(function, two) == 36
     offset = jnp.array(1.0)
     assert call(function, two) == 37
+
+
+class Scaler:
+    def __init__(self):
+        self.factor = 1.0
+
+    def apply(self, x):
+        return self.factor * x
+
+
+def test_changed_attributes_are_seen():
+    config, scaler = types.SimpleNamespace(loss=types.SimpleNamespace(factor=1.0)), Scaler()
+
+    def function(x):
+        return config.loss.factor * x
+
+    for factor in (1.0, 3.0):
+        config.loss.factor = scaler.factor = factor
+        assert call(function, jnp.array(2.0)) == call(scaler.apply, jnp.array(2.0)) == 2 * factor
 
 
 def test_what_a_dead_function_held_is_released():

@@ -1,3 +1,4 @@
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -40,6 +41,23 @@ def test_derivatives_for_inputs_and_closed_over_tracers_under_vmap():
         return jax.jit(jax.vmap(jax.grad(function, (0, 1)), (0, None)))(jnp.array([0.5, 2.0]), X)
 
     assert_close(total(jaxreg.jacobian_norms), total(brute_force_norms), 1e-4)
+
+
+def test_an_eager_call_on_a_linen_model_is_not_traced_again():
+    traces = []
+
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            traces.append(None)
+            return nn.Dense(2)(x)
+
+    model = Model()
+    params = model.init(jax.random.key(0), X)
+    jaxreg.jacobian_penalty(model.apply, params, X, 0.1)
+    traces.clear()
+    jaxreg.jacobian_penalty(model.apply, params, 2 * X, 0.2)
+    assert not traces
 
 
 def test_narrow_floats_are_squared_in_float32(strict):
