@@ -18,6 +18,13 @@ class Term(abc.ABC):
 
     strength: Number
 
+    def __init_subclass__(cls) -> None:
+        # Not register_dataclass: it lets the structures of different classes compare equal, so
+        # that jit now and then runs one term's program for another.
+        jax.tree_util.register_pytree_node(
+            cls, lambda term: ((term.strength,), cls), lambda kind, leaves: kind(*leaves)
+        )
+
     @abc.abstractmethod
     def value(self, w: jax.Array) -> jax.Array:
         """The term, summed over the leaf."""
@@ -31,8 +38,6 @@ class Term(abc.ABC):
         """The size of the term's largest subgradient, per coordinate."""
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
 class L1(Term):
     def value(self, w: jax.Array) -> jax.Array:
         return cast_like(self.strength, w) * jnp.sum(_absolute(w))
@@ -46,8 +51,6 @@ class L1(Term):
         return cast_like(self.strength, w)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
 class L2(Term):
     def value(self, w: jax.Array) -> jax.Array:
         return cast_like(self.strength, w) / 2 * jnp.sum(w * w)

@@ -21,6 +21,10 @@ class TestValues(chex.TestCase):
         assert value(sum([jaxreg.l1(0.5), jaxreg.l1(0.25)])) == 6
 
 
+def test_jit_cannot_take_one_kind_of_penalty_for_another():
+    assert jax.tree.structure(jaxreg.l1(0.5)) != jax.tree.structure(jaxreg.l2(0.5))
+
+
 def test_the_gradient_of_l1_is_zero_at_zero():
     assert jax.grad(jaxreg.l1(1.0).value)(jnp.array([0, -0.0, 1, -2])).tolist() == [0, 0, 1, -1]
 
