@@ -1,10 +1,10 @@
 """Random keys: any kind in, independent named streams out.
 
 Noise comes from JAX's `threefry4x32`, which is several times quicker on CPU than the default
-and independent of sharding. Its own `split` and `fold_in` are never called: fused with a draw, they
-can hang XLA's CPU back end. Distinct Threefry keys are independent, so a
-stream is held as raw key words, and others are derived from it by flipping bits. Stored
-optimizer states depend on that derivation.
+and independent of sharding. Its own `split` and `fold_in` are never called: fused with a draw,
+they can hang XLA's CPU back end. Distinct Threefry keys are independent, so a stream is held as
+raw key words, and others are derived from it by flipping bits. Stored optimizer states depend
+on that derivation.
 """
 
 import hashlib

@@ -59,7 +59,7 @@ class Jacobian:
                 f"examples, got float outputs of shapes {shapes}"
             )
         single = program_for_one_example(self.whole, self.batch, trace_at)
-        # If it does, each example needs backward passes through the whole batch.
+        # A model that mixes examples needs backward passes through the whole batch for each.
         self.mixes_examples = single is None
         self.program = single or self.whole
         self.width = sum(output.size for output in self.whole.outputs) // self.batch

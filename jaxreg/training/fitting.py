@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxreg._core.arguments import count, sign_of_mode
+from jaxreg._core.arguments import count, nonnegative, sign_of_mode
 from jaxreg._core.compiled import Packed, compiled
 from jaxreg._core.data import as_arrays, example_count
 from jaxreg._core.keys import as_key, salted, stream
@@ -19,7 +19,7 @@ from jaxreg.training.batches import Batches, Position
 from jaxreg.training.divergence import announce
 from jaxreg.training.loop import Trainer, train, train_and_validate
 from jaxreg.training.results import FitResult, FitState
-from jaxreg.training.stopping import EarlyStopping, early_stopping
+from jaxreg.training.stopping import EarlyStopping
 from jaxreg.training.targets import match_targets
 
 
@@ -89,7 +89,7 @@ def fit(
         metric_fn=metric_fn,
         sign=sign_of_mode(mode),
         eval_every=-(-examples // size) if eval_every is None else count("eval_every", eval_every),
-        patience=None if patience is None else early_stopping(patience).patience,
+        patience=None if patience is None else nonnegative("patience", patience),
     )
 
 
