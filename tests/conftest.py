@@ -25,3 +25,10 @@ def shard_rows(request):
     mesh = jax.make_mesh((2,), ("rows",), (kind,), devices=jax.devices("cpu"))
     with jax.default_device(jax.devices("cpu")[0]), jax.set_mesh(mesh):
         yield lambda x: jax.device_put(x, jax.NamedSharding(mesh, jax.P("rows")))
+
+
+@pytest.fixture
+def on_cpu():
+    """For limits that hold on CPU only."""
+    if jax.default_backend() != "cpu":
+        pytest.skip("an accelerator runs larger chunks")

@@ -43,6 +43,19 @@ def table(columns: Sequence[tuple[str, Any]]) -> str:
     """Named vectors of one length, side by side."""
     length = len(columns[0][1]) if columns else 0
     cells = [[name, *map(show, jax.device_get(values[:_MOST_ROWS]))] for name, values in columns]
-    padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in cells]
-    lines = ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
-    return "\n".join(lines + [f"... and {length - _MOST_ROWS} more"] * (length > _MOST_ROWS))
+    text = aligned(list(zip(*cells, strict=True)), ">" * len(cells))
+    return text + f"\n... and {length - _MOST_ROWS} more" * (length > _MOST_ROWS)
+
+
+def aligned(rows: Sequence[Sequence[str]], sides: str) -> str:
+    """Rows of text in columns; `sides` has "<" or ">" for each column."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    formats = [f"{side}{width}" for side, width in zip(sides, widths, strict=True)]
+    return "\n".join("  ".join(map(format, row, formats)).rstrip() for row in rows)
+
+
+def with_prefix(count: int) -> str:
+    """A count to three digits, as in "1.25 M"."""
+    rounded = float(f"{count:.3g}")
+    power = min((len(str(int(rounded))) - 1) // 3, 5)
+    return f"{rounded / 1000**power:g} {' kMGTP'[power].strip()}"

@@ -43,8 +43,9 @@ def named(parent: Stream, name: str) -> Stream:
     return Stream(parent ^ _digest(name))
 
 
-def numbered(parent: Stream, number: jax.Array) -> Stream:
-    return Stream(parent ^ (np.array([0, 0, 0, 1], np.uint32) * number.astype(np.uint32)))
+def numbered(parent: Stream, number: jax.Array, word: int = 3) -> Stream:
+    """Counters that are nested must each use another `word`, or (1, 2) would equal (2, 1)."""
+    return Stream(parent ^ (np.eye(_WORDS, dtype=np.uint32)[word] * number.astype(np.uint32)))
 
 
 def sampler(source: Stream) -> jax.Array:

@@ -3,14 +3,21 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from jaxreg._core.dtypes import is_float
+from jaxreg._core.leaves import pick, put
 from jaxreg._core.types import PyTree
+
+_OPENED = ("jit", "remat2", "scan")
+
+Apply: TypeAlias = Callable[["Op", Sequence[Any]], list[Any]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,22 +35,29 @@ class Value:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def is_zero(self) -> bool:
+        is_number = self.is_known and not self.shape
+        return is_number and jnp.issubdtype(self.aval.dtype, jnp.number) and self.constant == 0
+
+    @property
+    def is_known(self) -> bool:
+        """Whether this is a constant, and not one that an outer transform traces."""
+        return self.constant is not None and not isinstance(self.constant, jax.core.Tracer)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Op:
     """One application of a primitive."""
 
     equation: Any
+    params: dict[str, Any]
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
 
     @property
     def name(self) -> str:
         return self.equation.primitive.name
-
-    @property
-    def params(self) -> dict[str, Any]:
-        return self.equation.params
 
     @functools.cached_property
     def bodies(self) -> dict[str, list["Program"]]:
@@ -61,73 +75,194 @@ class Op:
             result = primitive.bind(*operands, **primitive.get_bind_params(self.params))
         return list(result) if primitive.multiple_results else [result]
 
+    def with_nested(self, repeats: int = 1) -> Iterator[tuple["Op", int]]:
+        """This operation and those inside it, with the number of times that scans repeat each."""
+        yield self, repeats
+        for body in (body for bodies in self.bodies.values() for body in bodies):
+            for op in body.ops:
+                yield from op.with_nested(repeats * self.params.get("length", 1))
+
+    def trimmed(self, needed: set[Value]) -> "Op | None":
+        """An operation that computes at least the `needed` outputs, if there are any."""
+        if self.equation.effects or needed.intersection(self.outputs):
+            return _without_idle_starts(self)
+        return None
+
+    def reached(self, sources: set[Value]) -> Iterable[Value]:
+        """The outputs that may depend on `sources`."""
+        return self.outputs if sources.intersection(self.inputs) else ()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Loop(Op):
+    """A `scan`. Its inputs are constants, carries and stacks; its outputs carries and stacks."""
+
+    body: "Program"
+    constants: int
+    carries: int
+    _histories: dict[Value, Value] = dataclasses.field(default_factory=dict)
+
+    @property
+    def bodies(self) -> dict[str, list["Program"]]:
+        return {"jaxpr": [self.body]}
+
+    @property
+    def length(self) -> int:
+        return self.params["length"]
+
+    def split(self, inputs: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+        end = self.constants + self.carries
+        return [*inputs[: self.constants]], [*inputs[self.constants : end]], [*inputs[end:]]
+
+    def history(self, inner: Value) -> Value:
+        """All of a value of the body, stacked. A program pruned for it will compute it."""
+        aval = jax.ShapeDtypeStruct((self.length, *inner.shape), inner.aval.dtype)
+        return self._histories.setdefault(inner, Value(aval))
+
+    def apply(self, operands: Sequence[Any], apply: Apply | None = None) -> list[Any]:
+        constants, first, stacks = self.split(operands)
+
+        def step(carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
+            outputs = self.body.run([*constants, *carry, *rows], apply)
+            return outputs[: self.carries], outputs[self.carries :]
+
+        settings = {name: self.params[name] for name in ("length", "reverse", "unroll")}
+        with self.equation.ctx.manager:
+            last, results = jax.lax.scan(step, first, stacks, **settings)
+        return [*last, *results]
+
+    def trimmed(self, needed: set[Value]) -> "Loop | None":
+        inner, outer = (
+            [*self.body.outputs, *self._histories],
+            [*self.outputs, *self._histories.values()],
+        )
+        kept = [value in needed for value in outer]
+        if not any(kept) and not self.equation.effects:
+            return None
+        while True:
+            body = self.body.pruned(pick(inner, kept))
+            read = {x for op in body.ops for x in op.inputs}.union(body.outputs)
+            constants, carries, stacks = self.split([x in read for x in body.inputs])
+            carries = [a or b for a, b in zip(carries, kept, strict=False)]
+            if carries == kept[: self.carries]:
+                break
+            kept[: self.carries] = carries
+        used = constants + carries + stacks
+        body = dataclasses.replace(body, inputs=tuple(pick(body.inputs, used)))
+        ends = tuple(pick(self.inputs, used)), tuple(pick(outer, kept))
+        return Loop(self.equation, self.params, *ends, body, sum(constants), sum(carries))
+
+    def reached(self, sources: set[Value]) -> Iterable[Value]:
+        inner = set(pick(self.body.inputs, [x in sources for x in self.inputs]))
+        while True:
+            reached = self.body.downstream(inner)
+            flags = [x in reached for x in self.body.outputs]
+            carried = pick(self.split(self.body.inputs)[1], flags[: self.carries])
+            if inner.issuperset(carried):
+                starts = [x in inner for x in self.split(self.body.inputs)[1]]
+                return reached.union(pick(self.outputs, starts + flags[self.carries :]))
+            inner.update(carried)
+
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """Operations in order, with calls of `jit` and `remat` written out in place."""
+    """Operations in order, with calls of `jit` and `remat` written out and each scan a `Loop`."""
 
     inputs: tuple[Value, ...]
     ops: tuple[Op, ...]
     outputs: tuple[Value, ...]
 
     @classmethod
-    def of(cls, jaxpr: Any, inlined: tuple[str, ...] = ("jit", "remat2")) -> "Program":
+    def of(cls, jaxpr: Any, opened: tuple[str, ...] = _OPENED) -> "Program":
         inputs = tuple(Value(var.aval) for var in _open(jaxpr).invars)
         ops: list[Op] = []
-        outputs = _flatten(jaxpr, inputs, ops, inlined)
+        outputs = _flatten(jaxpr, inputs, ops, opened)
         return cls(inputs, tuple(ops), outputs)
 
-    def pruned(self) -> "Program":
-        """Without the operations that no output depends on."""
-        needed, ops = set(self.outputs), []
-        for op in reversed(self.ops):
-            if op.equation.effects or needed.intersection(op.outputs):
-                ops.append(_without_idle_starts(op))
-                needed.update(ops[-1].inputs)
-        return dataclasses.replace(self, ops=tuple(reversed(ops)))
+    @classmethod
+    def of_op(cls, op: Op) -> "Program":
+        inputs = tuple(Value(value.aval) for value in op.inputs)
+        return cls(inputs, (dataclasses.replace(op, inputs=inputs),), op.outputs)
 
-    def downstream(self, sources: Sequence[Value]) -> set[Value]:
-        """`sources` and every value computed from them."""
+    def pruned(self, outputs: Iterable[Value] | None = None) -> "Program":
+        """Only the operations that `outputs`, by default its own, depend on."""
+        outputs = self.outputs if outputs is None else tuple(outputs)
+        needed, ops = set(outputs), []
+        for op in reversed(self.ops):
+            if trimmed := op.trimmed(needed):
+                ops.append(trimmed)
+                needed.update(trimmed.inputs)
+        return Program(self.inputs, tuple(reversed(ops)), outputs)
+
+    def downstream(self, sources: Iterable[Value]) -> set[Value]:
+        """`sources` and every value computed from them, inside scans too."""
         reached = set(sources)
         for op in self.ops:
-            if reached.intersection(op.inputs):
-                reached.update(op.outputs)
+            reached.update(op.reached(reached))
         return reached
 
-    def all_ops(self, repeats: int = 1) -> Iterator[tuple[Op, int]]:
-        """Every operation, nested ones too, with the number of times that scans repeat it."""
-        for op in self.ops:
-            yield op, repeats
-            for bodies in op.bodies.values():
-                for body in bodies:
-                    yield from body.all_ops(repeats * op.params.get("length", 1))
+    def all_ops(self) -> Iterator[tuple[Op, int]]:
+        return (each for op in self.ops for each in op.with_nested())
+
+    def backward(self, selected: Sequence[bool]) -> "Program":
+        """From the inputs and the outputs' cotangents to the selected inputs' gradients."""
+        floats = [is_float(value.aval) for value in self.outputs]
+
+        def gradients(arguments: list[Any], cotangents: list[Any]) -> list[Any]:
+            def forward(chosen: list[Any]) -> list[Any]:
+                return pick(self.run(put(arguments, selected, chosen)), floats)
+
+            return jax.vjp(forward, pick(arguments, selected))[1](cotangents)[0]
+
+        types = ([x.aval for x in values] for values in (self.inputs, pick(self.outputs, floats)))
+        return trace(gradients, *types)[0].pruned()
 
     def footprint(self) -> int:
         """The number of elements computed: an upper estimate of what a gradient stores."""
         return sum(n * value.size for op, n in self.all_ops() for value in op.outputs)
 
-    def run(
-        self,
-        arguments: Sequence[Any],
-        apply: Callable[[Op, Sequence[Any]], list[Any]] = Op.apply,
-    ) -> list[Any]:
-        """Evaluate the program, with `apply` in charge of each operation."""
+    def run(self, arguments: Sequence[Any], apply: Apply | None = None) -> list[Any]:
+        """Evaluate the program, with `apply` in charge of each operation, inside scans too."""
         known = dict(zip(self.inputs, arguments, strict=True))
 
         def read(values: Sequence[Value]) -> list[Any]:
             return [known.get(value, value.constant) for value in values]
 
         for op in self.ops:
-            known.update(zip(op.outputs, apply(op, read(op.inputs)), strict=True))
-        return read(self.outputs)
+            operands = read(op.inputs)
+            if isinstance(op, Loop):
+                results = op.apply(list(map(in_shape, operands, op.inputs)), apply)
+            else:
+                results = apply(op, operands) if apply else op.apply(operands)
+            known.update(zip(op.outputs, results, strict=True))
+        return list(map(in_shape, read(self.outputs), self.outputs))
+
+
+def in_shape(array: Any, value: Value) -> Any:
+    """For an `apply` that holds arrays in other shapes than their values have."""
+    return array if getattr(array, "shape", ()) == value.shape else jnp.reshape(array, value.shape)
 
 
 def trace(
-    function: Callable[..., PyTree], *args: PyTree, inlined: tuple[str, ...] = ("jit", "remat2")
+    function: Callable[..., PyTree], *args: PyTree, opened: tuple[str, ...] = _OPENED
 ) -> tuple[Program, Any]:
     """The program of `function` on the leaves of `args`, and the structure of its result."""
     jaxpr, result = jax.make_jaxpr(function, return_shape=True)(*args)
-    return Program.of(jaxpr, inlined), jax.tree.structure(result)
+    return Program.of(jaxpr, opened), jax.tree.structure(result)
+
+
+def without_closure(
+    function: Callable[[PyTree], jax.Array], argument: PyTree
+) -> tuple[Callable[[list[Any]], jax.Array], list[Any]]:
+    """`function` of one list: what it closes over, then its argument's leaves. And the former.
+
+    `jax.closure_convert` leaves traced integers behind, which a custom derivative then leaks.
+    """
+    jaxpr = jax.make_jaxpr(function)(argument)
+    body, count = _open(jaxpr), len(jaxpr.consts)
+    return lambda arrays: jax.core.eval_jaxpr(body, arrays[:count], *arrays[count:])[0], list(
+        jaxpr.consts
+    )
 
 
 def _without_idle_starts(op: Op) -> Op:
@@ -150,8 +285,20 @@ def _open(jaxpr: Any) -> Any:
     return jaxpr if isinstance(jaxpr, core.Jaxpr) else jaxpr.jaxpr
 
 
+def _op(equation: Any, inputs: tuple[Value, ...], opened: tuple[str, ...]) -> Op:
+    params, outputs = equation.params, tuple(Value(var.aval) for var in equation.outvars)
+    if equation.primitive.name in opened and {"num_carry", "ft_in"} & params.keys():
+        if "num_carry" in params:  # JAX 0.10
+            constants, carries = params["num_consts"], params["num_carry"]
+        else:
+            constants, carries, _ = map(len, params["ft_in"].unpack())
+        body = Program.of(params["jaxpr"], opened)
+        return Loop(equation, params, inputs, outputs, body, constants, carries)
+    return Op(equation, params, inputs, outputs)
+
+
 def _flatten(
-    jaxpr: Any, inputs: tuple[Value, ...], ops: list[Op], inlined: tuple[str, ...]
+    jaxpr: Any, inputs: tuple[Value, ...], ops: list[Op], opened: tuple[str, ...]
 ) -> tuple[Value, ...]:
     body = _open(jaxpr)
     known = dict(zip(body.invars, inputs, strict=True))
@@ -165,10 +312,10 @@ def _flatten(
         )
 
     for equation in body.eqns:
-        if equation.primitive.name in inlined:
-            outputs = _flatten(equation.params["jaxpr"], read(equation.invars), ops, inlined)
+        if equation.primitive.name in opened and equation.primitive.name != "scan":
+            outputs = _flatten(equation.params["jaxpr"], read(equation.invars), ops, opened)
         else:
-            outputs = tuple(Value(var.aval) for var in equation.outvars)
-            ops.append(Op(equation, read(equation.invars), outputs))
+            ops.append(_op(equation, read(equation.invars), opened))
+            outputs = ops[-1].outputs
         known.update(zip(equation.outvars, outputs, strict=True))
     return read(body.outvars)

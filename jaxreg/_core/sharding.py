@@ -1,9 +1,16 @@
 """Keeping track of how arrays are spread over devices."""
 
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias
 
 import jax
+
+from jaxreg._core.compiled import Packed
+from jaxreg._core.dtypes import is_array, is_float
+from jaxreg._core.types import PyTree
+
+AxisName: TypeAlias = Hashable | None
 
 
 def explicit_sharding(array: jax.Array) -> jax.sharding.NamedSharding | None:
@@ -19,8 +26,50 @@ def with_rows(array: jax.Array, rows: int) -> Any:
     return aval.update(shape=(rows, *aval.shape[1:]), sharding=aval.sharding.update(spec=spec))
 
 
-def vary_like(array: jax.Array, references: Sequence[Any]) -> jax.Array:
+def device_count(arrays: Sequence[jax.Array]) -> int:
+    """Over how many devices the compiler may spread the rows of `arrays`."""
+    meshes = [jax.typeof(array).sharding.mesh for array in arrays]
+    return max(math.prod(mesh.shape[axis] for axis in mesh.auto_axes) for mesh in meshes)
+
+
+def with_rows_inferred(
+    function: Callable[[PyTree], jax.Array], argument: PyTree, batch: PyTree, *, has_rows: bool
+) -> jax.Array:
+    """`function(argument)`, with the explicit mesh axes that split `batch` left to the compiler."""
+    arrays = [x for x in jax.tree.leaves(batch) if is_array(x) and x.ndim]
+    split = [s for s in map(explicit_sharding, arrays) if s is not None and s.spec[0]]
+    if not split:
+        return function(argument)
+    rows, packed = split[0].spec[0], Packed.of(argument)
+    inferred = jax.sharding.auto_axes(
+        lambda arrays: function(packed.unpack(arrays)),
+        axes=tuple(jax.tree.leaves(rows)),
+        out_sharding=split[0].update(spec=jax.P(rows) if has_rows else jax.P()),
+    )
+    return inferred(packed.arrays)
+
+
+def varying_axes(tree: PyTree) -> set[Hashable]:
+    """The axes of an enclosing `shard_map` along which the tree's arrays or types may differ."""
+    types = (jax.typeof(x) if is_array(x) else x for x in jax.tree.leaves(tree))
+    return {
+        axis for x in types if hasattr(x, "manual_axis_type") for axis in x.manual_axis_type.varying
+    }
+
+
+def vary_like(array: jax.Array, references: PyTree) -> jax.Array:
     """Under `shard_map`, give each device its own `array`, so that its gradient is not summed."""
-    axes = set().union(*(aval.manual_axis_type.varying for aval in references))
-    axes -= jax.typeof(array).manual_axis_type.varying
+    axes = varying_axes(references) - varying_axes(array)
     return jax.lax.pcast(array, tuple(axes), to="varying") if axes else array
+
+
+def with_mean_gradient(params: PyTree, axis_name: AxisName) -> PyTree:
+    """Replicated parameters for which the gradient of a `pmean` is that of the whole batch.
+
+    `shard_map` sees to that by default. Under `pmap` each device would get its own part.
+    """
+    if varying_axes(jax.lax.axis_index(axis_name)):
+        return params
+    shared = jax.custom_jvp(lambda x: x)
+    shared.defjvps(lambda tangent, *_: jax.lax.pmean(tangent, axis_name))
+    return jax.tree.map(lambda x: shared(x) if is_array(x) and is_float(x) else x, params)

@@ -25,7 +25,7 @@ def draw(
 ) -> jax.Array:
     """`sample` on independent streams, where one sample holds about `footprint` elements."""
     streams = jax.vmap(lambda index: numbered(source, index))(jnp.arange(samples))
-    return map_in_chunks(sample, streams, _CHUNK_ELEMENTS // footprint)
+    return map_in_chunks(jax.vmap(sample), streams, _CHUNK_ELEMENTS // footprint)
 
 
 def estimate(draws: jax.Array) -> Estimate:

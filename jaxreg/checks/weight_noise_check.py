@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxreg._core.arguments import count, nonnegative
 from jaxreg._core.compiled import compiled
-from jaxreg._core.data import as_arrays, example_count, join_rows
+from jaxreg._core.data import join_rows
 from jaxreg._core.dtypes import cast_like, is_array, is_float, widen
 from jaxreg._core.keys import Stream, named, stream
 from jaxreg._core.leaves import Leaves, Mask
@@ -15,10 +15,11 @@ from jaxreg._core.program import Program
 from jaxreg._core.selection import Where
 from jaxreg._core.types import ApplyFn, Key, Number, PyTree
 from jaxreg.checks import monte_carlo
-from jaxreg.checks.objective import GivenLoss, Loss, SquaredError, objective
+from jaxreg.checks.objective import GivenLoss, SquaredError, objective
 from jaxreg.checks.report import WeightNoiseReport
 from jaxreg.jacobian.engine import Jacobian
-from jaxreg.jacobian.norms import model_arguments
+from jaxreg.jacobian.losses import Loss
+from jaxreg.jacobian.quantities import Quantity
 from jaxreg.noise.draws import paths_of, standard_normal
 
 _ROUNDING_SAMPLES = 8
@@ -60,14 +61,12 @@ def weight_noise(
     >>> print(report.holds, f"{report.noise_gap:.3f} {report.penalty:.3f}")
     True 1.500 1.500
     """
-    params, inputs, selected = model_arguments(params, inputs, where)
-    targets = as_arrays(targets, "targets")
-    example_count((inputs, targets), "inputs and targets")
+    given = Quantity.of("gauss-newton", apply_fn, params, inputs, where, loss, targets)
     return _measure(
         apply_fn,
         loss,
-        (params, inputs, targets),
-        selected,
+        (given.params, given.inputs, given.targets),
+        given.selected,
         nonnegative("variance", variance),
         nonnegative("tolerance", tolerance),
         stream(key, "weight noise check"),

@@ -1,45 +1,61 @@
-"""Σₖ ⟨Jᵀuₖ, Jᵀvₖ⟩ for each example of a batch, in bounded memory.
+"""tr(Jᵀ H J) for each example of a batch, in bounded memory.
 
-J is one example's Jacobian with respect to the selected weights. Unit vectors uₖ = vₖ give its
-squared norm, random ones an estimate of that, and vₖ = H·uₖ the Gauss-Newton trace.
+J is one example's Jacobian, and H the identity or the Hessian of a loss. The trace is
+Σₖ ⟨Jᵀuₖ, JᵀHuₖ⟩ over unit vectors uₖ, or the mean of that over random signs.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg._core.chunks import map_in_chunks
+from jaxreg._core.chunks import map_in_chunks, map_in_turn, mean_in_chunks, sum_in_turn
 from jaxreg._core.data import example_count, split_rows
-from jaxreg._core.dtypes import is_array, is_float, wide_dtype
+from jaxreg._core.dtypes import cast_like, is_array, is_float, wide_dtype
 from jaxreg._core.leaves import Leaves, Mask, pick
 from jaxreg._core.program import Program, trace
-from jaxreg._core.sharding import vary_like, with_rows
+from jaxreg._core.sharding import device_count, vary_like, with_rows
 from jaxreg._core.types import ApplyFn, PyTree
-from jaxreg.jacobian.independence import program_for_one_example
+from jaxreg.jacobian.gram import Pairing
+from jaxreg.jacobian.independence import MixesExamplesError, program_for_one_example
+from jaxreg.jacobian.probes import Probes
 from jaxreg.jacobian.pullback import Pullback
+from jaxreg.jacobian.schedule import Schedule
+from jaxreg.jacobian.streamlining import streamlined
 
-_CHUNK_ELEMENTS = 2**26
-# Directions share a forward pass, examples share matrix products: keep some of both.
-_FEWEST_EXAMPLES = 8
-
-Direction = Callable[[jax.Array], tuple[jax.Array, jax.Array | None]]
-"""k -> (uₖ, vₖ), each (batch, width), or (width,) for all examples alike. `None` repeats uₖ."""
+Curvature: TypeAlias = Callable[[jax.Array], jax.Array]
+"""Each example's H times its row of a (batch, width) matrix."""
 
 
 class Jacobian:
-    """The per-example Jacobians of a model on a batch, never formed."""
+    """The per-example Jacobians of a model on a batch, never formed.
 
-    def __init__(self, apply_fn: ApplyFn, params: PyTree, inputs: PyTree, selected: Mask) -> None:
+    `selected` masks the leaves of `params` or, with `of_inputs`, those of `inputs`. `mixing`
+    says why the model cannot be run on one example at a time, or is `None`.
+    """
+
+    def __init__(
+        self,
+        apply_fn: ApplyFn,
+        params: PyTree,
+        inputs: PyTree,
+        selected: Mask,
+        *,
+        of_inputs: bool = False,
+    ) -> None:
         self.batch = example_count(inputs, "inputs")
         self._inputs, structure = jax.tree.flatten(inputs)
         leaves = Leaves.of(params)
         arrays = tuple(map(is_array, leaves.values))
-        types = [jax.typeof(x) for x in self._inputs]
-        self._params = [vary_like(w, types) for w in leaves.pick(arrays)]
-        self.selected = (*pick(selected, arrays), *[False] * len(self._inputs))
+        self._params = [vary_like(w, self._inputs) for w in leaves.pick(arrays)]
+        self._of_inputs = of_inputs
+        if of_inputs:
+            present = list(map(is_array, Leaves.of(inputs).values))
+            self._selected = (*[False] * len(self._params), *pick(selected, present))
+        else:
+            self._selected = (*pick(selected, arrays), *[False] * len(self._inputs))
 
         def model(params: list[jax.Array], inputs: list[jax.Array]) -> list[jax.Array]:
             outputs = apply_fn(
@@ -58,61 +74,112 @@ class Jacobian:
                 f"apply_fn must return float arrays with one row for each of the {self.batch} "
                 f"examples, got float outputs of shapes {shapes}"
             )
-        single = program_for_one_example(self.whole, self.batch, trace_at)
-        # A model that mixes examples needs backward passes through the whole batch for each.
-        self.mixes_examples = single is None
-        self.program = single or self.whole
+        self.mixing: str | None = None
+        try:
+            self._model = program_for_one_example(self.whole, self.batch, trace_at)
+        except MixesExamplesError as reason:
+            self._model, self.mixing = self.whole, str(reason)
         self.width = sum(output.size for output in self.whole.outputs) // self.batch
         self.dtype = np.result_type(*(wide_dtype(out.aval.dtype) for out in self.whole.outputs))
 
-    def unit(self, k: jax.Array) -> jax.Array:
-        return jax.nn.one_hot(k, self.width, dtype=self.dtype)
+    def traces(self, curvature: Curvature | None = None) -> jax.Array:
+        """tr(Jᵀ H J), with shape (batch,)."""
+        return self._contract(curvature, None, averaged=False)
 
-    def squared_norms(self) -> jax.Array:
-        return self.contract(lambda k: (self.unit(k), None), self.width)
+    def mean_trace(self, curvature: Curvature | None, probes: Probes | None) -> jax.Array:
+        """`traces(curvature).mean()`, or an unbiased estimate of it."""
+        return self._contract(curvature, probes, averaged=True) / (probes.count if probes else 1)
 
-    def contract(self, direction: Direction, count: int) -> jax.Array:
-        """Σₖ ⟨Jᵀuₖ, Jᵀvₖ⟩ over `count` directions, with shape (batch,)."""
-        pullback = Pullback.of(self.program, self.selected, count)
-        passes = max(1, _CHUNK_ELEMENTS // max(1, pullback.footprint()))
-        most = min(
-            passes // min(self.batch, _FEWEST_EXAMPLES),
-            _CHUNK_ELEMENTS // (self.batch * self.width),
+    def rows(self, probed: bool) -> int:
+        """How many backward passes a direction takes.
+
+        With a model that mixes examples, each goes through the whole batch. One is enough for
+        probes: the examples' signs are independent, so their cross terms have mean 0.
+        """
+        return 1 if probed and self.mixing else self.batch
+
+    def plan(self, probes: int | None, *, curved: bool = False) -> tuple[Pullback, Schedule]:
+        directions = probes or self.width
+        pullback = Pullback.of(
+            self._model, self._selected, directions, by_rules=not self._of_inputs
         )
-        chunks = -(-count // max(1, most))
-        size = -(-count // chunks)
+        size = self.width * (self.batch if probes or curved else 1)
+        rows = self.rows(bool(probes))
+        return pullback, Schedule.of(pullback, len(self._params), rows, size)
+
+    def _contract(
+        self, curvature: Curvature | None, probes: Probes | None, *, averaged: bool
+    ) -> jax.Array:
+        pullback, schedule = self.plan(probes.count if probes else None, curved=bool(curvature))
+        count, size = pullback.directions, schedule.directions
+
+        def direction(k: jax.Array) -> jax.Array:
+            """(batch, width), or (1, width) for all examples alike. Zero past the last one."""
+            if probes:
+                return jnp.where(k < count, probes.draw(k, self.batch, self.width, self.dtype), 0)
+            return jax.nn.one_hot(k[None], self.width, dtype=self.dtype)
 
         def contract_chunk(ks: jax.Array) -> jax.Array:
-            u, v = jax.vmap(direction, out_axes=-2)(ks)
-            if chunks * size > count:  # The last chunk is padded with zero directions.
-                u = jnp.where((ks < count).reshape(*[1] * (u.ndim - 2), size, 1), u, 0)
-            return self._each_example(pullback, (u, v), passes // size)
+            u, v = jax.vmap(direction)(ks), None
+            if curvature:
+                v = jax.vmap(curvature)(jnp.broadcast_to(u, (size, self.batch, self.width)))
+            if self.rows(bool(probes)) < self.batch:
+                inner = streamlined(lambda uv: self._inner(pullback, self._inputs, *uv))
+                return inner((u, v)) / self.batch
+            is_basis = not probes and size == count and pullback.is_linear
+            one = self._example_function(pullback, u, is_basis=is_basis)
+            examples = jnp.arange(self.batch) if self.mixing else self._inputs
+            rows = [x.swapaxes(0, 1) if x is not None else None for x in (u if probes else None, v)]
+            over, devices = (
+                mean_in_chunks if averaged else map_in_chunks,
+                device_count(self._inputs),
+            )
+            return over(streamlined(jax.vmap(one)), (examples, *rows), schedule.examples, devices)
 
-        ks = jnp.arange(chunks * size).reshape(chunks, size)
-        if chunks == 1:
+        ks = jnp.arange(-(-count // size) * size).reshape(-1, size)
+        if len(ks) == 1:
             return contract_chunk(ks[0])
-        return jax.lax.map(jax.checkpoint(contract_chunk, prevent_cse=False), ks).sum(axis=0)
+        ks = vary_like(ks, self._inputs)
+        return (
+            sum_in_turn(contract_chunk, ks) if averaged else map_in_turn(contract_chunk, ks).sum(0)
+        )
 
-    def _each_example(self, pullback: Pullback, directions: tuple[Any, Any], limit: int) -> Any:
-        outputs = [output.aval for output in pullback.program.outputs]
+    def _example_function(
+        self, pullback: Pullback, shared: jax.Array, *, is_basis: bool
+    ) -> Callable[[PyTree], jax.Array]:
+        """Takes an example, or its number if the model mixes, and its own u and v, if any."""
 
         def one(item: PyTree) -> jax.Array:
-            example, own = item
+            example, own, v = item
 
-            def cotangents(row: jax.Array | None) -> Any:
-                if row is None:
-                    return None
-                matrix = row[None]
-                if self.mixes_examples:
-                    matrix = jnp.where(jnp.arange(self.batch)[:, None] == example, matrix, 0)
-                parts = zip(split_rows(matrix, outputs), outputs, strict=True)
-                return [vary_like(part, [aval]) for part, aval in parts]
+            def in_batch(rows: jax.Array) -> jax.Array:
+                if not self.mixing:
+                    return rows[:, None]
+                return jnp.where(jnp.arange(self.batch)[None, :, None] == example, rows[:, None], 0)
 
-            inputs = self._inputs if self.mixes_examples else [x[None] for x in example]
-            inner = pullback.at([*self._params, *inputs])
-            u, v = (shared if x is None else x for shared, x in zip(directions, own, strict=True))
-            return jax.vmap(lambda u, v: inner(cotangents(u), cotangents(v)))(u, v).sum()
+            def combine(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+                return x, jnp.tensordot(cast_like(v, x), x, 1)
 
-        examples = jnp.arange(self.batch) if self.mixes_examples else self._inputs
-        per_example = [x if x is not None and x.ndim == 3 else None for x in directions]
-        return map_in_chunks(one, (examples, per_example), limit)
+            inputs = self._inputs if self.mixing else [x[None] for x in example]
+            u = in_batch(shared[:, 0] if own is None else own)
+            if v is not None and is_basis:  # The passes for H·uₖ are sums of those for the uₖ.
+                return self._inner(pullback, inputs, u, None, combine)
+            return self._inner(pullback, inputs, u, None if v is None else in_batch(v))
+
+        return one
+
+    def _inner(
+        self,
+        pullback: Pullback,
+        inputs: list[jax.Array],
+        u: jax.Array,
+        v: jax.Array | None,
+        pair: Pairing = lambda x: (x, x),
+    ) -> jax.Array:
+        """Σₖ ⟨Jᵀuₖ, Jᵀvₖ⟩ for directions of shape (k, rows, width)."""
+        if v is not None:
+            u, pair = jnp.concatenate([u, v]), lambda x: (x[: len(v)], x[len(v) :])
+        types = [output.aval for output in self._model.outputs]
+        parts = jax.vmap(lambda matrix: split_rows(matrix, types))(u)
+        cotangents = [vary_like(part, aval) for part, aval in zip(parts, types, strict=True)]
+        return pullback.inner([*self._params, *inputs], cotangents, pair)

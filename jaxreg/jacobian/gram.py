@@ -1,102 +1,178 @@
-"""The norm of a factored gradient, from two small Gram matrices (Li et al. 2021).
+"""The squared norm of a sum of outer products, in the cheaper of two ways.
 
-‖Σₜ aₜ gₜᵀ‖² = Σₛₜ (aₛ·aₜ)(gₛ·gₜ). All the uses of a weight are positions of one such sum,
-which brings in their cross terms.
+The Gram form, ‖Σₜ aₜ gₜᵀ‖² = Σₛₜ (aₛ·aₜ)(gₛ·gₜ), never holds the gradient (Li et al. 2021).
+All the uses of a weight are positions of one such sum, which brings in their cross terms. With
+very many positions it is cheaper to form the sum.
 """
 
 import dataclasses
-import math
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+import functools
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg._core.dtypes import wide_dtype
-from jaxreg._core.program import Op
-from jaxreg.jacobian.rules.factoring import Factor, Factoring
+from jaxreg._core.dtypes import total, wide_dtype
+from jaxreg._core.program import Value
+from jaxreg.jacobian.products import LEFT, RIGHT, STACK, Factor, Products, Term
 
-Axes = tuple[int, ...]
+# Holding an element, and passing over it, takes about as long as this many multiply-adds.
+_ELEMENT_COST = 32
+
+Pairing: TypeAlias = Callable[[jax.Array], tuple[jax.Array, jax.Array]]
+"""From an array with one entry per backward pass to the two sides of the inner product."""
 
 
-class Use(NamedTuple):
-    """A factored use of a weight. Axis i of the operand is axis `order[i]` of the weight."""
+class Cost(NamedTuple):
+    """Of one example's norm in all directions."""
 
-    op: Op
-    factoring: Factoring
-    order: Axes
+    multiply_adds: int
+    elements: int
 
-    def group(self, axes: Axes) -> Axes:
-        return tuple(sorted(self.order[axis] for axis in axes))
+    @property
+    def time(self) -> int:
+        return self.multiply_adds + _ELEMENT_COST * self.elements
 
-    def groups(self) -> tuple[Axes, ...]:
-        """The weight's stacked axes, then those of the two factors, in an order shared by uses."""
-        return self.group(self.factoring.stacked), *(self.group(f.axes) for f in self.factors())
 
-    def factors(self) -> list[Factor]:
-        return sorted(self.factoring.factors, key=lambda factor: self.group(factor.axes))
-
-    def matrix(self, side: int, operands: Sequence[jax.Array], cotangent: jax.Array) -> jax.Array:
-        """One factor as (stack, positions, size), with the axes in the weight's own order."""
-        factor, stacked = self.factors()[side], self.factoring.stacked
-        stack = len(stacked)
-        array = factor.read(operands, cotangent).transpose(
-            *np.argsort([self.order[axis] for axis in stacked]),
-            stack,
-            *(stack + 1 + np.argsort([self.order[axis] for axis in factor.axes])),
-        )
-        shape = array.shape
-        return array.reshape(math.prod(shape[:stack]), shape[stack], math.prod(shape[stack + 1 :]))
+class _Kind(NamedTuple):
+    is_index: bool
+    varies: bool
 
 
 @dataclasses.dataclass(frozen=True)
-class GramRoute:
-    """All the uses of one weight, which split its axes in the same way."""
+class Factored:
+    """Products of arrays of the backward pass. The `varying` arrays differ by direction."""
 
-    uses: tuple[Use, ...]
-    shape: tuple[int, ...]
+    products: Products
+    varying: Collection[Value]
+
+    @functools.cached_property
+    def groups(self) -> dict[tuple[_Kind, ...], list[Term]]:
+        """Terms whose factors can be joined, by the kinds of the two."""
+        groups: dict[tuple[_Kind, ...], list[Term]] = {}
+        for term in self.products.terms:
+            kinds = tuple(_Kind(f.is_index, self._varies(f)) for f in term.factors)
+            groups.setdefault(kinds, []).append(term)
+        return groups
 
     @property
-    def positions(self) -> int:
-        return sum(use.factoring.positions for use in self.uses)
+    def is_linear(self) -> bool:
+        """Whether one factor of each term is fixed, so the other is linear in the direction."""
+        return all(left.varies != right.varies for left, right in self.groups)
 
-    @property
-    def footprint(self) -> int:
-        """The number of elements in one Gram matrix."""
-        return self._size(self.uses[0].groups()[0]) * self.positions**2
+    def gram_cost(self, directions: int) -> Cost:
+        multiply_adds = elements = 0
+        for ours, theirs in itertools.combinations_with_replacement(self.groups, 2):
+            entries = self.products.size(STACK) * self._positions(ours) * self._positions(theirs)
+            for side, (a, b) in enumerate(zip(ours, theirs, strict=True)):
+                count = entries * (directions if a.varies or b.varies else 1)
+                multiply_adds += count * (a.is_index or b.is_index or self.products.size(side))
+                elements += count
+        return Cost(multiply_adds, elements)
 
-    def is_cheaper(self, directions: int) -> bool:
-        """Whether this takes fewer operations than forming the gradient in each direction."""
-        sizes = [self._size(group) for group in self.uses[0].groups()[1:]]
-        repeats = [
-            directions if any(use.factors()[side].uses_cotangent for use in self.uses) else 1
-            for side in (0, 1)
-        ]
-        gram = self.positions * sum(n * size for n, size in zip(repeats, sizes, strict=True))
-        return self.positions == 1 or gram < directions * math.prod(sizes)
+    def forming_cost(self, directions: int) -> Cost:
+        left, right, stack = map(self.products.size, (LEFT, RIGHT, STACK))
+        multiply_adds = sum(
+            self._positions(kinds)
+            * (kinds[LEFT].is_index or left)
+            * (kinds[RIGHT].is_index or right)
+            for kinds in self.groups
+        )
+        return Cost(directions * stack * multiply_adds, directions * stack * left * right)
 
-    def inner(
-        self,
-        operands: Mapping[Op, Sequence[jax.Array]],
-        left: Mapping[Op, jax.Array],
-        right: Mapping[Op, jax.Array],
-    ) -> jax.Array:
-        """The inner product of the weight's gradients under two sets of cotangents."""
+    def factor_sizes(self) -> Iterator[tuple[bool, int]]:
+        """Whether each group's factors vary, and how many elements they have."""
+        for kinds in self.groups:
+            rows = self.products.size(STACK) * self._positions(kinds)
+            for side, kind in enumerate(kinds):
+                yield kind.varies, rows * (kind.is_index or self.products.size(side))
 
-        def joined(side: int, cotangents: Mapping[Op, jax.Array]) -> jax.Array:
-            parts = [use.matrix(side, operands[use.op], cotangents[use.op]) for use in self.uses]
-            return jnp.concatenate([part.astype(dtype) for part in parts], axis=1)
+    def joined(self, arrays: Mapping[Value, jax.Array]) -> dict[tuple[_Kind, ...], list[jax.Array]]:
+        """Each group's two factors, with an axis of directions in front if they vary."""
+        factors = [f for term in self.products.terms for f in term.factors if not f.is_index]
+        dtype = np.result_type(*(wide_dtype(x.aval.dtype) for f in factors for x in f.sources))
 
-        def gram(side: int) -> jax.Array:
-            a = joined(side, left)
-            b = a if right is left else joined(side, right)
-            if self.footprint == 1:
-                return jnp.sum(a.ravel() * b.ravel())
-            return jnp.einsum("sti,sui->stu", a, b)
+        def read(factor: Factor) -> jax.Array:
+            axes = [0 if source in self.varying else None for source in factor.sources]
+            function = jax.vmap(factor.read, axes) if self._varies(factor) else factor.read
+            array = function(*(arrays[source] for source in factor.sources))
+            return array if factor.is_index else array.astype(dtype)
 
-        dtype = np.result_type(*(wide_dtype(left[use.op]) for use in self.uses))
-        return jnp.sum(gram(0) * gram(1))
+        return {
+            kinds: [
+                jnp.concatenate([read(term.factors[side]) for term in terms], axis=-2)
+                for side in (LEFT, RIGHT)
+            ]
+            for kinds, terms in self.groups.items()
+        }
 
-    def _size(self, axes: Axes) -> int:
-        return math.prod(self.shape[axis] for axis in axes)
+    def gram_inner(self, arrays: Mapping[Value, jax.Array], pair: Pairing) -> jax.Array:
+        """Σ over directions of the inner product of the paired gradients."""
+        sides = {
+            kinds: [pair(x) if kind.varies else (x, x) for kind, x in zip(kinds, xs, strict=True)]
+            for kinds, xs in self.joined(arrays).items()
+        }
+        is_symmetric = all(u is v for both in sides.values() for u, v in both)
+        pairs = (
+            itertools.combinations_with_replacement(sides, 2)
+            if is_symmetric
+            else itertools.product(sides, sides)
+        )
+        terms = []
+        for ours, theirs in pairs:
+            grams = [_gram(u, v) for (u, _), (_, v) in zip(sides[ours], sides[theirs], strict=True)]
+            terms.append(_dot(*grams) * (2 if is_symmetric and ours != theirs else 1))
+        return total(terms)
+
+    def formed(self, arrays: Mapping[Value, jax.Array]) -> list[jax.Array]:
+        """Each group's share of the gradient: (stack, left, right), after any directions."""
+        sizes = self.products.size(LEFT), self.products.size(RIGHT)
+        return [_form(a, b, sizes) for a, b in self.joined(arrays).values()]
+
+    def _varies(self, factor: Factor) -> bool:
+        return any(source in self.varying for source in factor.sources)
+
+    def _positions(self, kinds: tuple[_Kind, ...]) -> int:
+        return sum(term.positions for term in self.groups[kinds])
+
+
+def _is_index(factor: jax.Array) -> bool:
+    return jnp.issubdtype(factor.dtype, jnp.integer)
+
+
+def _gram(a: jax.Array, b: jax.Array) -> jax.Array:
+    """(..., stack, s, size) and (..., stack, t, size) give (..., stack, s, t)."""
+    if a.ndim > 3 or b.ndim > 3:
+        if a is b:
+            return jax.vmap(lambda a: _gram(a, a))(a)
+        return jax.vmap(_gram, [0 if x.ndim > 3 else None for x in (a, b)])(a, b)
+    if _is_index(a) and _is_index(b):
+        return a == b.mT
+    if _is_index(b):
+        return jnp.take_along_axis(a, b.mT, axis=2, mode="promise_in_bounds")
+    if _is_index(a):
+        return _gram(b, a).mT
+    if a.shape[:2] == b.shape[:2] == (1, 1):
+        return jnp.sum(a.ravel() * b.ravel()).reshape(1, 1, 1)
+    return jax.lax.dot_general(a, b, (([2], [2]), ([0], [0])))
+
+
+def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
+    if a.ndim != b.ndim:
+        a, b = (x.sum(axis=0) if x.ndim > 3 else x for x in (a, b))
+    a, b = a.ravel(), b.ravel()
+    return jnp.sum(a.astype(b.dtype) * b if a.dtype == bool else a * b.astype(a.dtype))
+
+
+def _form(a: jax.Array, b: jax.Array, sizes: tuple[int, int]) -> jax.Array:
+    if a.ndim > 3 or b.ndim > 3:
+        axes = [0 if x.ndim > 3 else None for x in (a, b)]
+        return jax.vmap(lambda a, b: _form(a, b, sizes), axes)(a, b)
+    if _is_index(b):
+        return _form(b, a, sizes[::-1]).mT
+    if _is_index(a):
+        return jax.vmap(lambda rows, x: jax.ops.segment_sum(x, rows, sizes[0]))(a[..., 0], b)
+    return jnp.einsum("sti,stj->sij", a, b)

@@ -5,121 +5,176 @@ whose lengths differ between the traces are the batch axes. Whatever is not unde
 as mixing, which costs time but not exactness.
 """
 
+import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxreg._core.dtypes import is_float
-from jaxreg._core.program import Op, Program, Value
-from jaxreg.jacobian.primitives import CONTROL_FLOW, RELABELLING, worked_axes
+from jaxreg._core.leaves import pick
+from jaxreg._core.program import Loop, Op, Program, Value
+from jaxreg.jacobian.primitives import CONTROL_FLOW, CUSTOM_DERIVATIVES, RELABELLING, worked_axes
+from jaxreg.jacobian.row_numbers import without_row_numbers
 
 _SHAPE_PARAMS = {"limit_indices", "new_sizes", "shape", "slice_sizes", "out_sharding", "sharding"}
 
-BatchAxes = dict[Value, int]
+
+class MixesExamplesError(Exception):
+    """Its message says what in the model may mix examples."""
 
 
 def program_for_one_example(
     whole: Program, batch: int, trace_at: Callable[[int], Program]
-) -> Program | None:
-    """The program for a batch of one, if mapping it over the batch equals `whole`."""
+) -> Program:
+    """The program for a batch of one. Raises unless mapping it over the batch equals `whole`."""
     if batch == 1:
         return whole
     other_batch = 3 if batch == 2 else 2
     try:
         other, single = trace_at(other_batch), trace_at(1)
-    except Exception:  # The model is written for one batch size, and may fail in any way.
-        return None
-    axes: BatchAxes = {}
-    separate = _keeps_apart(whole, other, (batch, other_batch), axes) and all(
-        axes.get(output) == 0 for output in whole.outputs
-    )
+    except Exception as error:  # The model is written for one batch size, and may fail in any way.
+        raise MixesExamplesError("it does not run on a batch of another size") from error
+    comparison, whole = _Comparison(batch, other_batch), without_row_numbers(whole)
+    comparison.of_programs(whole, without_row_numbers(other))
+    axes = comparison.axes
+    _require(all(axes.get(x) == 0 for x in whole.outputs), "an output's size ignores the batch's")
     # Code such as `squeeze()` or `if len(x) == 1` singles out a batch of one.
-    if separate and list(_outline(whole, axes, batch)) == list(_outline(single, {}, 1)):
-        return single
-    return None
+    same = list(_outline(whole, axes, batch)) == list(_outline(single, {}, 1))
+    _require(same, "it computes something else on a batch of one")
+    return single
 
 
-def _keeps_apart(a: Program, b: Program, sizes: tuple[int, int], axes: BatchAxes) -> bool:
-    """Whether two traces differ only in batch axes that no operation works along."""
+def _require(condition: bool, reason: str) -> None:
+    if not condition:
+        raise MixesExamplesError(reason)
 
-    def alike(ours: tuple[Value, ...], theirs: tuple[Value, ...]) -> bool:
-        return len(ours) == len(theirs) and all(
-            _find_batch_axis(x, y, sizes, axes) for x, y in zip(ours, theirs, strict=True)
-        )
 
-    if len(a.ops) != len(b.ops) or not alike(a.outputs, b.outputs):
-        return False
-    for op, twin in zip(a.ops, b.ops, strict=True):
-        if not (
+@dataclasses.dataclass
+class _Comparison:
+    """Checks that two traces differ only in batch axes that no operation works along.
+
+    `axes` collects each value's batch axis. A reshape may merge other axes with it; `outer` has
+    the length of those that came before it, as time does in a (time·batch, features) matrix.
+    """
+
+    batch: int
+    other_batch: int
+    examines_rules: bool = True
+    axes: dict[Value, int] = dataclasses.field(default_factory=dict)
+    outer: dict[Value, int] = dataclasses.field(default_factory=dict)
+
+    def of_programs(self, a: Program, b: Program) -> None:
+        _require(len(a.ops) == len(b.ops), "its operations depend on the batch's size")
+        for op, twin in zip(a.ops, b.ops, strict=True):
+            self._of_ops(op, twin)
+        _require(self._alike(a.outputs, b.outputs), "a result depends on the batch's size")
+        _require(not self.outer.keys() & a.outputs, "a reshape reorders the rows")
+
+    def _of_ops(self, op: Op, twin: Op) -> None:
+        _require(
             op.name == twin.name
-            and alike(op.inputs + op.outputs, twin.inputs + twin.outputs)
-            and _same_settings(op, twin)
-            and _spares_batch_axis(op, axes)
-        ):
-            return False
-        for name, bodies in op.bodies.items():
-            pairs = zip(bodies, twin.bodies[name], strict=True)
-            if not all(_keeps_apart(ours, theirs, sizes, axes) for ours, theirs in pairs):
-                return False
-    return True
-
-
-def _find_batch_axis(x: Value, y: Value, sizes: tuple[int, int], axes: BatchAxes) -> bool:
-    """Record the one axis that grows with the batch; refuse any other difference."""
-    if len(x.shape) != len(y.shape) or not _same_constant(x.constant, y.constant):
-        return False
-    grown = [axis for axis in range(len(x.shape)) if x.shape[axis] != y.shape[axis]]
-    if not grown:
-        return True
-    axes[x] = axis = grown[0]
-    in_proportion = x.shape[axis] * sizes[1] == y.shape[axis] * sizes[0]
-    return len(grown) == 1 and in_proportion and x.shape[axis] % sizes[0] == 0
-
-
-def _same_constant(x: Any, y: Any) -> bool:
-    if x is y:
-        return True
-    if any(z is None or isinstance(z, jax.core.Tracer) for z in (x, y)):
-        return False
-    return np.array_equal(x, y, equal_nan=True)
-
-
-def _same_settings(op: Op, twin: Op) -> bool:
-    if op.name in CONTROL_FLOW:
-        return all(op.params.get(name) == twin.params.get(name) for name in ("length", "reverse"))
-    # As dicts, which count an object as equal to itself even if it is a NaN fill value.
-    ours, theirs = (
-        {name: x.params[name] for name in x.params.keys() - _SHAPE_PARAMS - x.bodies.keys()}
-        for x in (op, twin)
-    )
-    return ours == theirs
-
-
-def _spares_batch_axis(op: Op, axes: BatchAxes) -> bool:
-    batched = [(index, axes[x]) for index, x in enumerate(op.inputs) if x in axes]
-    if op.name in CONTROL_FLOW:
-        return True
-    if not batched:
-        # A batch axis may appear only as copies: no counting along it, no random draws.
-        return not any(output in axes for output in op.outputs) or (
-            op.name == "broadcast_in_dim"
-            or (op.name == "iota" and op.params["dimension"] != axes[op.outputs[0]])
+            and self._alike(op.inputs + op.outputs, twin.inputs + twin.outputs)
+            and self._same_settings(op, twin),
+            f"a {op.name} depends on the batch's size",
         )
-    if not all(output in axes for output in op.outputs):
+        _require(self._spares_batch_axis(op), f"a {op.name} works along the batch")
+        for name, bodies in op.bodies.items():
+            for ours, theirs in zip(bodies, twin.bodies[name], strict=True):
+                self.of_programs(ours, theirs)
+        if op.name in CUSTOM_DERIVATIVES and self.examines_rules:
+            self._of_custom_derivatives(op, twin)
+
+    def _of_custom_derivatives(self, op: Op, twin: Op) -> None:
+        """A custom rule may mix examples although its function does not."""
+        closure = op.params["num_consts"]
+        floats = [index >= closure and is_float(x.aval) for index, x in enumerate(op.inputs)]
+        try:
+            a, b = (Program.of_op(each).backward(floats) for each in (op, twin))
+        except Exception as error:  # Such as a rule for forward mode only.
+            raise MixesExamplesError("a custom derivative cannot be examined") from error
+        # The gradient of a shared operand is rightly a sum over the batch, but not a mean.
+        _require(_numbers(a) == _numbers(b), "a custom derivative depends on the batch's size")
+        batched = [x in self.axes for x in pick(op.inputs, floats)]
+        # A rule often calls its own function.
+        inner = _Comparison(self.batch, self.other_batch, examines_rules=False)
+        inner.of_programs(*(each.pruned(pick(each.outputs, batched)) for each in (a, b)))
+
+    def _alike(self, ours: Sequence[Value], theirs: Sequence[Value]) -> bool:
+        return len(ours) == len(theirs) and all(map(self._find_batch_axis, ours, theirs))
+
+    def _find_batch_axis(self, x: Value, y: Value) -> bool:
+        """Record the one axis that grows with the batch; refuse any other difference."""
+        if len(x.shape) != len(y.shape) or not _same_constant(x, y):
+            return False
+        grown = [axis for axis in range(len(x.shape)) if x.shape[axis] != y.shape[axis]]
+        if not grown:
+            return True
+        self.axes[x] = axis = grown[0]
+        in_proportion = x.shape[axis] * self.other_batch == y.shape[axis] * self.batch
+        return len(grown) == 1 and in_proportion and x.shape[axis] % self.batch == 0
+
+    def _same_settings(self, op: Op, twin: Op) -> bool:
+        if isinstance(op, Loop) and not op.carries and op.length != twin.params["length"]:
+            return not any(x in self.axes for x in op.split(op.inputs)[0])  # A map over the batch.
+        if op.name in CONTROL_FLOW:
+            return all(op.params.get(x) == twin.params.get(x) for x in ("length", "reverse"))
+        # As dicts, which count an object as equal to itself even if it is a NaN fill value.
+        ours, theirs = (
+            {name: x.params[name] for name in x.params.keys() - _SHAPE_PARAMS - x.bodies.keys()}
+            for x in (op, twin)
+        )
+        return ours == theirs
+
+    def _spares_batch_axis(self, op: Op) -> bool:
+        axes = self.axes
+        batched = {index: x for index, x in enumerate(op.inputs) if x in axes}
+        outer, *others = {self.outer.get(x, 1) for x in batched.values()} or {1}
+        if op.name in CONTROL_FLOW or others:
+            return outer == 1 and not others
+        if not batched:
+            # A batch axis may appear only as copies: no counting along it, no random draws.
+            return not any(output in axes for output in op.outputs) or (
+                op.name == "broadcast_in_dim"
+                or (op.name == "iota" and op.params["dimension"] != axes[op.outputs[0]])
+            )
+        if not all(output in axes for output in op.outputs):
+            return False
+        if op.name == "reshape":
+            before, after = (
+                math.prod(x.shape[: axes[x]]) for x in (*batched.values(), *op.outputs)
+            )
+            outer, rest = divmod(outer * before, after)
+            length = op.outputs[0].shape[axes[op.outputs[0]]]
+            spared = not rest and length % (outer * self.batch) == 0 and not op.params["dimensions"]
+        else:
+            spared = all(
+                (worked := worked_axes(op, index)) is not None and axes[x] not in worked
+                for index, x in batched.items()
+            )
+        if outer != 1:
+            self.outer.update(dict.fromkeys(op.outputs, outer))
+        return spared
+
+
+def _same_constant(x: Value, y: Value) -> bool:
+    if x.constant is y.constant:
+        return True
+    if not (x.is_known and y.is_known):
         return False
-    if op.name == "reshape":  # The batch must stay the slowest index within its axis.
-        before, after = (math.prod(x.shape[: axes[x]]) for x in (op.inputs[0], op.outputs[0]))
-        return before == after and op.params["dimensions"] is None
-    return all(
-        (worked := worked_axes(op, index)) is not None and axis not in worked
-        for index, axis in batched
-    )
+    return np.array_equal(x.constant, y.constant, equal_nan=True)
 
 
-def _outline(program: Program, axes: BatchAxes, batch: int) -> Iterator[Any]:
+def _numbers_in(op: Op) -> list[str]:
+    return [str(x.constant) for x in op.inputs if x.is_known and not x.shape]
+
+
+def _numbers(program: Program) -> list[list[str]]:
+    return [_numbers_in(op) for op, _ in program.all_ops()]
+
+
+def _outline(program: Program, axes: dict[Value, int], batch: int) -> Iterator[Any]:
     """The floating-point work done for one example, blind to where axes of length 1 stand."""
 
     def shape(value: Value) -> list[int]:
@@ -139,7 +194,5 @@ def _outline(program: Program, axes: BatchAxes, batch: int) -> Iterator[Any]:
         )
         if op.name == "reduce_sum" and not strides:  # How einsum drops an axis of length 1.
             continue
-        constants = [x.constant for x in op.inputs if not x.shape and x.constant is not None]
-        numbers = [str(c) for c in constants if not isinstance(c, jax.core.Tracer)]
-        yield op.name, [squeezed(output) for output in op.outputs], strides, numbers
+        yield op.name, [squeezed(output) for output in op.outputs], strides, _numbers_in(op)
     yield [output.size // batch for output in program.outputs]

@@ -1,16 +1,12 @@
-"""The Jacobian-norm penalty."""
+"""The Jacobian-norm penalties, with respect to the weights and to the inputs."""
 
 import jax
 
-from jaxreg._core.arguments import count, nonnegative
-from jaxreg._core.compiled import compiled
-from jaxreg._core.data import as_arrays
-from jaxreg._core.dtypes import cast_like
-from jaxreg._core.keys import Stream, numbered, sampler, stream
-from jaxreg._core.leaves import Leaves, Mask
-from jaxreg._core.selection import Where, as_selection
+from jaxreg._core.arguments import nonnegative
+from jaxreg._core.selection import Where
+from jaxreg._core.sharding import AxisName
 from jaxreg._core.types import ApplyFn, Key, Number, PyTree
-from jaxreg.jacobian.engine import Jacobian
+from jaxreg.jacobian.quantities import Quantity
 
 
 def jacobian_norms(
@@ -24,7 +20,7 @@ def jacobian_norms(
     >>> print(jaxreg.jacobian_norms(lambda w, x: x @ w, jnp.ones(2), x))
     [25.  1.]
     """
-    return _norms(apply_fn, *model_arguments(params, inputs, where), None, None)
+    return Quantity.of("weights", apply_fn, params, inputs, where).per_example()
 
 
 def jacobian_penalty(
@@ -36,46 +32,51 @@ def jacobian_penalty(
     where: Where = None,
     probes: int | None = None,
     key: Key | None = None,
+    axis_name: AxisName = None,
 ) -> jax.Array:
     """`variance·mean(jacobian_norms(...))`: the textbook equivalent of weight noise.
 
     The exact value takes one backward pass per output. With `probes` and a `key` it is an
-    unbiased estimate from that many random output directions for each example.
+    unbiased estimate from that many random output directions for each example. Inside `pmap` or
+    `shard_map`, `axis_name` makes the value and its gradient those of the whole batch.
 
     >>> x = jnp.array([[3.0, 4.0], [1.0, 0.0]])
     >>> print(jaxreg.jacobian_penalty(lambda w, x: x @ w, jnp.ones(2), x, 0.5))
     6.5
     """
-    variance, source = nonnegative("variance", variance), None
-    if probes is not None:
-        if key is None:
-            raise ValueError("probes are random: pass key= as well")
-        probes, source = count("probes", probes), stream(key, "probes")
-    norms = _norms(apply_fn, *model_arguments(params, inputs, where), probes, source)
-    return cast_like(variance, norms) * norms.mean()
+    quantity = Quantity.of("weights", apply_fn, params, inputs, where)
+    return quantity.penalty(nonnegative("variance", variance), probes, key, axis_name)
 
 
-def model_arguments(params: PyTree, inputs: PyTree, where: Where) -> tuple[PyTree, PyTree, Mask]:
-    """Parameters and inputs as arrays, and the mask of the selected parameters."""
-    params = as_arrays(params, "params")
-    return params, as_arrays(inputs, "inputs"), as_selection(where).mask(Leaves.of(params))
+def input_jacobian_norms(
+    apply_fn: ApplyFn, params: PyTree, inputs: PyTree, *, where: Where = None
+) -> jax.Array:
+    """Σ_outputs ‖∇_x ŷ‖² for each example. `where` picks floating-point leaves of `inputs`.
+
+    >>> print(jaxreg.input_jacobian_norms(lambda w, x: w * x**2, 0.5, jnp.array([1.0, 3.0])))
+    [1. 9.]
+    """
+    return Quantity.of("inputs", apply_fn, params, inputs, where).per_example()
 
 
-@compiled
-def _norms(
+def input_jacobian_penalty(
     apply_fn: ApplyFn,
     params: PyTree,
     inputs: PyTree,
-    selected: Mask,
-    probes: int | None,
-    source: Stream | None,
+    variance: Number,
+    *,
+    where: Where = None,
+    probes: int | None = None,
+    key: Key | None = None,
+    axis_name: AxisName = None,
 ) -> jax.Array:
-    jacobian = Jacobian(apply_fn, params, inputs, selected)
-    if probes is None or source is None:
-        return jacobian.squared_norms()
+    """`variance·mean(input_jacobian_norms(...))`: the textbook equivalent of input noise.
 
-    def probe(k: jax.Array) -> tuple[jax.Array, None]:
-        shape = (jacobian.batch, jacobian.width)
-        return jax.random.rademacher(sampler(numbered(source, k)), shape, jacobian.dtype), None
+    That is Bishop's (1995) result for the squared error. The keywords are as in
+    `jacobian_penalty`.
 
-    return jacobian.contract(probe, probes) / probes
+    >>> print(jaxreg.input_jacobian_penalty(lambda w, x: w * x**2, 0.5, [1.0, 3.0], 0.5))
+    2.5
+    """
+    quantity = Quantity.of("inputs", apply_fn, params, inputs, where)
+    return quantity.penalty(nonnegative("variance", variance), probes, key, axis_name)

@@ -14,16 +14,18 @@ ELEMENTWISE = frozenset(
     shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient
     sub tan tanh xor""".split()  # noqa: SIM905
 )
+REDUCTIONS = frozenset(f"reduce_{name}" for name in ("and", "max", "min", "or", "prod", "sum"))
 RELABELLING = frozenset(
     """broadcast_in_dim convert_element_type copy device_put name optimization_barrier pvary
     reshape reshard sharding_constraint squeeze transpose""".split()  # noqa: SIM905
 )
+CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 # These only run their bodies, which are judged in their turn.
-CONTROL_FLOW = frozenset({"cond", "custom_jvp_call", "custom_vjp_call", "scan", "while"})
+CONTROL_FLOW = CUSTOM_DERIVATIVES | {"cond", "custom_linear_solve", "scan", "while"}
+_MATRIX_FUNCTIONS = ("cholesky", "eigh", "lu", "qr", "svd", "triangular_solve")
 
 _AXIS_PARAM = {
-    **dict.fromkeys(["argmax", "argmin", "reduce_and", "reduce_max", "reduce_min"], "axes"),
-    **dict.fromkeys(["reduce_or", "reduce_prod", "reduce_sum"], "axes"),
+    **dict.fromkeys(["argmax", "argmin", *REDUCTIONS], "axes"),
     **dict.fromkeys(["cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"], "axis"),
     **dict.fromkeys(["split", "top_k", "unstack"], "axis"),
     **dict.fromkeys(["concatenate", "sort"], "dimension"),
@@ -102,6 +104,7 @@ _RULES: dict[str, Callable[[Op, int], Iterable[int]]] = {
     "dynamic_slice": _resized,
     "dynamic_update_slice": _updated,
     "fft": _fourier,
+    **dict.fromkeys(_MATRIX_FUNCTIONS, lambda op, index: range(len(op.inputs[index].shape))[-2:]),
     "gather": _gather,
     "pad": lambda op, index: _where(map(any, op.params["padding_config"])),
     "slice": _resized,

@@ -1,83 +1,120 @@
-"""One forward pass that can then measure the gradient in any output direction."""
+"""A model's backward pass, stopped short of the gradients that are cheaper left unformed."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxreg._core.dtypes import total, widen
-from jaxreg._core.leaves import Mask, pick, put
-from jaxreg._core.program import Op, Program
-from jaxreg._core.sharding import vary_like
-from jaxreg.jacobian.gram import GramRoute
-from jaxreg.jacobian.rewrites import apply_quickly
-from jaxreg.jacobian.routes import plan
+from jaxreg._core.dtypes import is_float, total
+from jaxreg._core.leaves import Mask
+from jaxreg._core.program import Op, Program, Value
+from jaxreg.jacobian.convolutions import kernel_gradient
+from jaxreg.jacobian.gram import Cost, Factored, Pairing
+from jaxreg.jacobian.parts import Part, formed
+from jaxreg.jacobian.products import Products
+from jaxreg.jacobian.slopes import Slopes
+from jaxreg.jacobian.structure import structure_of
 
-Cotangents = list[jax.Array]
-Inner = Callable[[Cotangents, Cotangents | None], jax.Array]
+
+class Piece(NamedTuple):
+    """A part of one leaf's gradient, and the way in which its norm is computed."""
+
+    part: Part
+    factored: Factored | None
+    is_gram: bool
+    cost: Cost
+
+    @classmethod
+    def of(cls, part: Part, varying: set[Value], directions: int) -> "Piece":
+        if not isinstance(part.content, Products):
+            elements = directions * part.content[0].size
+            return cls(part, None, False, Cost(elements, elements))
+        factored = Factored(part.content, varying)
+        gram, forming = factored.gram_cost(directions), factored.forming_cost(directions)
+        is_gram = gram.time < forming.time
+        return cls(part, factored, is_gram, gram if is_gram else forming)
 
 
 @dataclasses.dataclass(frozen=True)
 class Pullback:
-    """A program, with a route for each of its selected inputs."""
+    """`program` takes the model's arguments and its outputs' cotangents to what the pieces read.
+
+    `varying` holds the values that depend on the cotangents. `leaves` has the pieces of each
+    selected argument, planned for `directions` passes.
+    """
 
     program: Program
-    gram_routes: list[GramRoute]
-    general: Mask
+    varying: set[Value]
+    leaves: list[list[Piece]]
+    directions: int
 
     @classmethod
-    def of(cls, program: Program, selected: Mask, directions: int) -> "Pullback":
-        routes = plan(program, pick(program.inputs, selected), directions)
-        general = put(selected, selected, [route is None for route in routes])
-        return cls(program, [route for route in routes if route], tuple(general))
+    def of(cls, model: Program, selected: Mask, directions: int, *, by_rules: bool) -> "Pullback":
+        whole = model.backward(selected)
+        structure = structure_of(whole) if by_rules else list(map(formed, whole.outputs))
+        sources = (source for parts in structure for part in parts for source in part.sources())
+        program = whole.pruned(dict.fromkeys(sources))
+        varying = program.downstream(program.inputs[len(model.inputs) :])
+        for op in program.ops:
+            if varying.intersection(op.inputs):
+                _refuse_collectives(op)
+        leaves = [[Piece.of(part, varying, directions) for part in parts] for parts in structure]
+        return cls(program, varying, leaves, directions)
 
-    def footprint(self) -> int:
-        """About how many elements one direction's backward pass holds."""
-        formed = pick(self.program.inputs, self.general)
-        taps = [use.op.outputs[0] for route in self.gram_routes for use in route.uses]
-        reached = self.program.downstream(formed + taps)
-        ops = tuple(op for op in self.program.ops if reached.intersection(op.outputs))
-        return (
-            dataclasses.replace(self.program, ops=ops).footprint()
-            + 2 * sum(weight.size for weight in formed)
-            + 2 * sum(route.footprint for route in self.gram_routes)
+    def pieces(self) -> Iterator[Piece]:
+        return (piece for pieces in self.leaves for piece in pieces)
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether what a `Pairing` gets is linear in the direction."""
+        return all(p.factored.is_linear for p in self.pieces() if p.factored and p.is_gram)
+
+    def inner(
+        self, arguments: Sequence[jax.Array], cotangents: Sequence[jax.Array], pair: Pairing
+    ) -> jax.Array:
+        """Σₖ ⟨Jᵀuₖ, Jᵀvₖ⟩, where `pair` makes the u and the v out of the rows of `cotangents`."""
+        slopes, count = Slopes(self.varying), len(cotangents[0])
+
+        def apply(op: Op, operands: Sequence[Any]) -> list[Any]:
+            is_convolution = op.name == "conv_general_dilated" and is_float(op.outputs[0].aval)
+            if is_convolution and op.inputs[1] in self.varying:
+                return [kernel_gradient(op, *operands)]
+            return slopes(op, operands)
+
+        results = jax.vmap(
+            lambda cotangents: self.program.run([*arguments, *cotangents], apply),
+            out_axes=[0 if value in self.varying else None for value in self.program.outputs],
+        )(cotangents)
+        arrays = dict(zip(self.program.outputs, results, strict=True))
+        return total([self._inner(piece, arrays, pair, count) for piece in self.pieces()])
+
+    def _inner(
+        self, piece: Piece, arrays: Mapping[Value, jax.Array], pair: Pairing, count: int
+    ) -> jax.Array:
+        if piece.factored and piece.is_gram:
+            return piece.factored.gram_inner(arrays, pair)
+        if piece.factored:
+            terms = [
+                x.reshape(len(x) if x.ndim > 3 else 1, -1) for x in piece.factored.formed(arrays)
+            ]
+        else:
+            terms = [arrays[x].reshape(-1, x.size) for x in piece.part.sources()]
+        u, v = pair(total([jnp.broadcast_to(x, (count, x.shape[1])) for x in terms]))
+        return jnp.sum(u * v)
+
+
+def _refuse_collectives(op: Op) -> None:
+    """Each device starts a pass for one of its own examples, and a collective would add them up."""
+    names = jax.tree.leaves([op.params.get("axes"), op.params.get("axis_name")])
+    if op.name not in ("pvary", "axis_index") and any(not isinstance(x, int) for x in names):
+        raise ValueError(
+            f"apply_fn mixes examples across devices: its backward pass has a {op.name} over "
+            f"{names}, as a BatchNorm with an axis_name has. Put that layer in evaluation mode, "
+            "or shard the batch under jax.jit and not under pmap or shard_map"
         )
-
-    def at(self, arguments: Sequence[jax.Array]) -> Inner:
-        """`inner(u, v)` = ⟨Jᵀu, Jᵀv⟩ at `arguments`; `v=None` stands for `u`."""
-        # A zero added to an operation's output exposes that output's cotangent.
-        tapped = list(dict.fromkeys(use.op for route in self.gram_routes for use in route.uses))
-        avals = [op.outputs[0].aval for op in tapped]
-        zeros = [vary_like(jnp.zeros(aval.shape, aval.dtype), [aval]) for aval in avals]
-
-        def forward(
-            formed: list[jax.Array], zeros: list[jax.Array]
-        ) -> tuple[list[jax.Array], list[Sequence[jax.Array]]]:
-            taps, seen = dict(zip(tapped, zeros, strict=True)), {}
-
-            def apply(op: Op, operands: Sequence[jax.Array]) -> list[jax.Array]:
-                if op not in taps:
-                    return apply_quickly(op, operands)
-                seen[op] = operands
-                return [op.apply(operands)[0] + taps[op]]
-
-            outputs = self.program.run(put(arguments, self.general, formed), apply)
-            return outputs, [seen[op] for op in tapped]
-
-        _, backward, seen = jax.vjp(forward, pick(arguments, self.general), zeros, has_aux=True)
-        operands = dict(zip(tapped, seen, strict=True))
-
-        def pull(cotangents: Cotangents) -> tuple[list[jax.Array], dict[Op, jax.Array]]:
-            gradients, taps = backward(cotangents)
-            return [widen(g).ravel() for g in gradients], dict(zip(tapped, taps, strict=True))
-
-        def inner(u: Cotangents, v: Cotangents | None) -> jax.Array:
-            left = pull(u)
-            right = left if v is None else pull(v)
-            return total(
-                [jnp.sum(a * b) for a, b in zip(left[0], right[0], strict=True)]
-                + [route.inner(operands, left[1], right[1]) for route in self.gram_routes]
-            )
-
-        return inner
+    if op.name != "shard_map":
+        for body in (body for bodies in op.bodies.values() for body in bodies):
+            for inner in body.ops:
+                _refuse_collectives(inner)

@@ -31,7 +31,7 @@ def any_of(test: Callable[[jax.Array], jax.Array], tree: PyTree) -> jax.Array:
 
 def run_watched(run: Callable[[PyTree], Packed], hyper: PyTree) -> tuple[Packed, jax.Array]:
     """`run(hyper)`, and whether it diverged."""
-    program, structure = trace(run, hyper, inlined=("jit",))
+    program, structure = trace(run, hyper, opened=("jit",))
     labelled = [op for op in program.ops if op.name == "name" and op.params["name"] == _LABEL]
     watched = (*program.outputs, *(op.outputs[0] for op in labelled))
     results = dataclasses.replace(program, outputs=watched).run(jax.tree.leaves(hyper))

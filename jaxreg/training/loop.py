@@ -31,7 +31,7 @@ class Trainer:
         key = jax.random.fold_in(self.key, state.step)
         leaves = Leaves.of(state.params)
         loss, gradients = leaves.gradient(lambda params: self._loss(params, batch, key))
-        params, optimizer_state = self._update(leaves, gradients, state, loss, batch[0])
+        params, optimizer_state = self._update(leaves, gradients, state, loss, batch)
         state = FitState(params, optimizer_state, state.step + 1, position, state.diverged, None)
         return Packed.of(state), cast_like(loss, 0.0)
 
@@ -48,7 +48,7 @@ class Trainer:
         gradients: list[jax.Array],
         state: FitState,
         loss: jax.Array,
-        inputs: PyTree,
+        batch: PyTree,
     ) -> tuple[PyTree, PyTree]:
         # Optax takes only floats. It sees running statistics too, since a link that runs the
         # model needs them, but their updates are dropped. The other leaves go in `frozen`.
@@ -59,7 +59,8 @@ class Trainer:
             leaves.only(floats, padded),
             state.optimizer_state,
             leaves.only(floats, visible),
-            inputs=inputs,
+            inputs=batch[0],
+            targets=batch[1],
             value=loss,
             frozen=leaves.replace(floats, [None] * len(visible)),
         )

@@ -57,7 +57,8 @@ def _sweep(
     def one(hyper: PyTree) -> Packed:
         return Packed.of(_numbers_as_arrays(run(hyper, key, *args)))
 
-    outputs, diverged = map_in_chunks(lambda hyper: run_watched(one, hyper), hyperparams, limit)
+    lanes = jax.vmap(lambda hyper: run_watched(one, hyper))
+    outputs, diverged = map_in_chunks(lanes, hyperparams, limit)
     return outputs.unpack(), diverged
 
 

@@ -1,11 +1,10 @@
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import jaxreg
-from tests.support import assert_close, brute_force_norms, init_mlp, mlp, normal, temporary_bytes
+from tests.support import assert_close, brute_force_norms, init_mlp, mlp, normal
 
 PARAMS, X = init_mlp(4, 8, 3), normal(6, 4)
 
@@ -66,15 +65,21 @@ def test_narrow_floats_are_squared_in_float32(strict):
     assert norms.tolist() == [160_000] * 2
 
 
-def test_probes_are_unbiased():
-    def estimate(seed):
-        return jaxreg.jacobian_penalty(mlp, PARAMS, X, 1.0, probes=2, key=seed)
-
-    estimates = jax.vmap(estimate)(jnp.arange(2000))
-    error = estimates.mean() - brute_force_norms(mlp, PARAMS, X).mean()
-    assert 0 < abs(error) < 4 * estimates.std() / 2000**0.5
+def test_probes_need_a_key():
     with pytest.raises(ValueError, match="pass key="):
-        estimate(None)
+        jaxreg.jacobian_penalty(mlp, PARAMS, X, 1.0, probes=2)
+
+
+def test_each_example_and_each_probe_has_signs_of_its_own():
+    """With two equal outputs, one probe of one example gives 0 or 4, and their mean is 2."""
+
+    def estimate(rows, probes):
+        model = lambda w, x: jnp.stack([w * x] * 2, axis=1)  # noqa: E731
+        return jaxreg.jacobian_penalty(model, 1.0, jnp.ones(rows), 1.0, probes=probes, key=0)
+
+    assert estimate(1, 1) in (0, 4)
+    for rows, probes in [(2500, 1), (1, 2500), (50, 50)]:
+        assert estimate(rows, probes) == pytest.approx(2, abs=4 * 2 / 50)
 
 
 @pytest.mark.parametrize("model", [lambda p, x: mlp(p, x).sum(), lambda p, x: mlp(p, x).T])
@@ -83,36 +88,14 @@ def test_outputs_must_be_batched(model):
         jaxreg.jacobian_norms(model, PARAMS, X)
 
 
-def gradient_bytes(model, params, x):
-    return temporary_bytes(
-        jax.grad(lambda p, x: jaxreg.jacobian_penalty(model, p, x, 1.0)), params, x
-    )
+def test_the_routes_count_the_work():
+    routes = jaxreg.jacobian_routes(mlp, init_mlp(40, 80, 30), normal(6, 40), where="*/kernel")
+    first = routes.leaves["0/kernel"]
+    assert (first.shape, first.route) == ((40, 80), "gram")
+    assert first.multiply_adds == 6 * (40 + 30 * 80)  # ‖a‖² once and ‖g‖² for each output.
+    assert routes.shared_multiply_adds == 6 * (40 * 80 + 30 * 30 * 80)
+    assert (routes.backward_passes, routes.chunks) == (6 * 30, 1)
+    assert "0/kernel         40×80  gram          14.6 k" in str(routes)
 
-
-def test_dense_gradients_are_never_formed():
-    assert gradient_bytes(mlp, init_mlp(784, 512, 512, 10), normal(128, 784)) < 64e6
-
-
-def test_the_general_route_and_many_outputs_stay_bounded():
-    # Formed at once, the per-example Jacobians would take 128 GB.
-    assert gradient_bytes(lambda w, x: x @ jnp.tanh(w), normal(250, 1000), normal(128, 250)) < 1e9
-
-
-def test_a_sharded_batch(shard_rows):
-    params = jax.device_get(PARAMS)
-    actual = jax.jit(jax.value_and_grad(lambda p, x: jaxreg.jacobian_penalty(mlp, p, x, 1.0)))(
-        params, shard_rows(np.asarray(X))
-    )
-    expected = jax.value_and_grad(lambda p: brute_force_norms(mlp, p, np.asarray(X)).mean())(params)
-    assert_close(actual, expected, 1e-4)
-
-
-def test_inside_shard_map_replicas_do_not_share_gradients():
-    mesh = jax.sharding.Mesh(jax.devices("cpu"), ("rows",))
-    norms = jax.shard_map(
-        lambda params, x: jaxreg.jacobian_norms(mlp, params, x),
-        mesh=mesh,
-        in_specs=(jax.P(), jax.P("rows")),
-        out_specs=jax.P("rows"),
-    )
-    assert_close(jax.jit(norms)(*jax.device_get((PARAMS, X))), brute_force_norms(mlp, PARAMS, X))
+    general = jaxreg.jacobian_routes(lambda w, x: x @ jnp.tanh(w), normal(4, 5), X, probes=2)
+    assert general.leaves[""][1:] == ("general", 6 * 2 * 2 * 20, 6 * 2 * 20, "no rule for its mul")

@@ -1,43 +1,40 @@
-"""Matrix products: the weight's gradient is Σₜ aₜ gₜᵀ (Goodfellow 2015)."""
+"""Matrix products: a dense layer's weight has the gradient Σₜ aₜ gₜᵀ (Goodfellow 2015)."""
 
 import math
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 
 from jaxreg._core.dtypes import is_float
 from jaxreg._core.program import Op
-from jaxreg.jacobian.rules.factoring import Factor, Factoring
+from jaxreg.jacobian.parts import Part, Parts
+from jaxreg.jacobian.products import LEFT, RIGHT, STACK, Factor, Products, Term
 
 
-def dense(op: Op, index: int) -> Factoring | None:
-    if not is_float(op.outputs[0].aval):
-        return None
+def dense(op: Op, inputs: Sequence[Parts]) -> list[Parts]:
+    if not _is_worth_factoring(op):
+        return [(Part(op.outputs, by_choice=True),)]
     contracted, stacked = op.params["dimension_numbers"]
-    free = [
-        tuple(a for a in range(len(x.shape)) if a not in (*contracted[i], *stacked[i]))
-        for i, x in enumerate(op.inputs)
-    ]
-    other = 1 - index
-    stack = len(stacked[index])
-    positions = math.prod(op.inputs[other].shape[axis] for axis in free[other])
 
-    def merge_positions(x: jax.Array) -> jax.Array:
-        return x.reshape(*x.shape[:stack], positions, *x.shape[stack + len(free[other]) :])
+    def size(side: int, axes: Sequence[int]) -> int:
+        return math.prod(op.inputs[side].shape[axis] for axis in axes)
 
-    def read_input(operands: Sequence[jax.Array], cotangent: jax.Array) -> jax.Array:
-        order = (*stacked[other], *free[other], *contracted[other])
-        return merge_positions(jnp.transpose(operands[other], order))
+    stack, positions = size(LEFT, stacked[LEFT]), size(LEFT, contracted[LEFT])
 
-    def read_cotangent(operands: Sequence[jax.Array], cotangent: jax.Array) -> jax.Array:
-        if index == 0:  # The output's axes are: stacked, free on the left, free on the right.
-            own = range(stack, stack + len(free[0]))
-            cotangent = jnp.moveaxis(cotangent, own, range(-len(own), 0))
-        return merge_positions(cotangent)
+    def factor(side: int) -> Factor:
+        taken = (*stacked[side], *contracted[side])
+        free = [axis for axis in range(len(op.inputs[side].shape)) if axis not in taken]
 
-    factors = (
-        Factor(tuple(contracted[index]), read_input, uses_cotangent=False),
-        Factor(free[index], read_cotangent, uses_cotangent=True),
-    )
-    return Factoring(tuple(stacked[index]), positions, factors)
+        def read(x: jax.Array) -> jax.Array:
+            return x.transpose(*taken, *free).reshape(stack, positions, -1)
+
+        return Factor((op.inputs[side],), read)
+
+    roles = [(op.inputs[side].size // (stack * positions), side) for side in (LEFT, RIGHT)]
+    term = Term(positions, (factor(LEFT), factor(RIGHT)))
+    return [(Part(Products.of([(stack, STACK), *roles], term)),)]
+
+
+def _is_worth_factoring(op: Op) -> bool:
+    """Whether the result is as large as its factors. Most cotangents of activations are not."""
+    return all(is_float(x.aval) and 0 < x.size <= op.outputs[0].size for x in op.inputs)

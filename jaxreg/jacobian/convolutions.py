@@ -1,0 +1,170 @@
+"""Convolutions as patches, and in the forms that XLA's CPU back end runs quickly.
+
+Inside a loop, that back end runs a convolution some 30 times slower unless its axes are ordered
+as NHWC and HWIO. Grouped convolutions are slow anywhere, and so is the kernel's gradient if the
+output is larger than the image.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg._core.program import Op
+
+Axes = tuple[int, ...]
+_USUAL = "NHWC", "HWIO", "NHWC"
+
+
+class Geometry(NamedTuple):
+    """The settings of a convolution, and the spatial sizes of its window and its output."""
+
+    strides: Axes
+    padding: tuple[tuple[int, int], ...]
+    image_dilation: Axes
+    window_dilation: Axes
+    window: Axes
+    places: Axes
+
+    @classmethod
+    def of(cls, op: Op) -> "Geometry":
+        numbers = op.params["dimension_numbers"]
+        return cls(
+            op.params["window_strides"],
+            op.params["padding"],
+            op.params["lhs_dilation"],
+            op.params["rhs_dilation"],
+            tuple(op.inputs[1].shape[axis] for axis in numbers.rhs_spec[2:]),
+            tuple(op.outputs[0].shape[axis] for axis in numbers.out_spec[2:]),
+        )
+
+    def exchanged(self) -> "Geometry":
+        """With window and output in each other's roles, which meets the same pixels."""
+        return self._replace(
+            strides=self.window_dilation,
+            window_dilation=self.strides,
+            window=self.places,
+            places=self.window,
+        )
+
+    def patches(self, image: jax.Array) -> jax.Array:
+        """From (first, *pixels, last) to (first, *places, window·last)."""
+        borders = [
+            (*ends, step - 1) for ends, step in zip(self.padding, self.image_dilation, strict=True)
+        ]
+        image = jax.lax.pad(image, jnp.zeros((), image.dtype), [(0, 0, 0), *borders, (0, 0, 0)])
+        # One axis after another, so that a k×k window takes 2k slices and not k².
+        for i in reversed(range(len(self.window))):
+            stride, step = self.strides[i], self.window_dilation[i]
+            reach = (self.places[i] - 1) * stride + 1
+            starts = range(0, self.window[i] * step, step)
+            rows = [jax.lax.slice_in_dim(image, at, at + reach, stride, 1 + i) for at in starts]
+            image = jnp.concatenate(rows, axis=-1)
+        return image
+
+
+def left_factor(op: Op, image: jax.Array) -> jax.Array:
+    """For an operation with a small output: (groups, features·window, places·batch)."""
+    spec, geometry = op.params["dimension_numbers"].lhs_spec, Geometry.of(op)
+    patches = geometry.exchanged().patches(image.transpose(*spec[1:], spec[0]))
+    by_feature, by_batch = op.params["feature_group_count"], op.params["batch_group_count"]
+    places, batch = math.prod(geometry.places), image.shape[spec[0]] // by_batch
+    grouped = jnp.moveaxis(patches.reshape(by_feature, -1, places, by_batch, batch), 3, 0)
+    return grouped.reshape(by_feature * by_batch, -1, places * batch)
+
+
+def right_factor(op: Op, window: jax.Array) -> jax.Array:
+    """(groups, features·window, output features)."""
+    spec = op.params["dimension_numbers"].rhs_spec
+    groups = op.params["feature_group_count"] * op.params["batch_group_count"]
+    matrix = window.transpose(*spec[1:], spec[0])
+    return matrix.reshape(-1, groups, matrix.shape[-1] // groups).swapaxes(0, 1)
+
+
+def kernel_gradient(op: Op, image: jax.Array, cotangent: jax.Array) -> jax.Array:
+    """`op.apply`, as a matrix product, which `vmap` does not turn into a grouped convolution."""
+    factors = left_factor(op, image), right_factor(op, cotangent)
+    product = jnp.einsum("gti,gtj->igj", *factors, precision=op.params["precision"])
+    result = product.reshape(*Geometry.of(op).places, -1, math.prod(product.shape[1:]))
+    spec = op.params["dimension_numbers"].out_spec
+    return result.transpose(np.argsort([*spec[2:], *spec[:2]])).astype(op.outputs[0].aval.dtype)
+
+
+def convolve_on_cpu(op: Op, image: jax.Array, kernel: jax.Array) -> jax.Array:
+    """`op.apply`, for an operation with no batch groups."""
+    numbers, geometry = op.params["dimension_numbers"], Geometry.of(op)
+    usual = _layouts(image.ndim, _USUAL)
+    image = _rearranged(image, numbers.lhs_spec, usual.lhs_spec)
+    kernel = _rearranged(kernel, numbers.rhs_spec, usual.rhs_spec)
+    if (groups := op.params["feature_group_count"]) == 1:
+        result = _convolution(geometry)(image, kernel)
+    else:
+        patches, size = geometry.patches(image), math.prod(geometry.window)
+        if kernel.shape[-2:] == (1, groups):
+            result = jnp.sum(
+                patches.reshape(-1, size, groups) * kernel.reshape(1, size, -1), axis=1
+            )
+        else:
+            filters = kernel.reshape(size, kernel.shape[-2], groups, -1)
+            patches = patches.reshape(-1, size, groups, kernel.shape[-2])
+            result = jnp.einsum("nwgi,wigo->ngo", patches, filters)
+        result = result.reshape(len(image), *geometry.places, -1)
+    return _rearranged(result, usual.out_spec, numbers.out_spec)
+
+
+def _layouts(rank: int, names: Sequence[str]) -> jax.lax.ConvDimensionNumbers:
+    spatial = "abcdefgh"[: rank - 2]
+    layouts: Any = tuple(name.replace("HW", spatial) for name in names)
+    return jax.lax.conv_dimension_numbers((0,) * rank, (0,) * rank, layouts)
+
+
+def _rearranged(array: jax.Array, old: Sequence[int], new: Sequence[int]) -> jax.Array:
+    return jax.lax.transpose(array, [old[new.index(axis)] for axis in range(array.ndim)])
+
+
+def _in_layouts(geometry: Geometry, names: Sequence[str], image: Any, kernel: Any) -> jax.Array:
+    """The usual convolution, with its arrays rearranged as named on their way through it."""
+    usual, inner = _layouts(image.ndim, _USUAL), _layouts(image.ndim, names)
+    image, kernel = map(_rearranged, (image, kernel), usual, inner)
+    result = jax.lax.conv_general_dilated(image, kernel, *geometry[:4], inner)
+    return _rearranged(result, inner.out_spec, usual.out_spec)
+
+
+@functools.lru_cache(maxsize=256)
+def _convolution(geometry: Geometry) -> jax.custom_jvp:
+    convolve = jax.custom_jvp(lambda image, kernel: _in_layouts(geometry, _USUAL, image, kernel))
+    convolve.defjvps(*(functools.partial(rule, geometry) for rule in (_by_image, _by_kernel)))
+    return convolve
+
+
+# These two use the layouts that reverse mode transposes into the usual one.
+def _by_image(geometry: Geometry, tangent: Any, _: Any, image: Any, kernel: Any) -> jax.Array:
+    return _in_layouts(geometry, ("NHWC", "HWOI", "NHWC"), tangent, kernel)
+
+
+def _by_kernel(geometry: Geometry, tangent: Any, result: Any, image: Any, kernel: Any) -> jax.Array:
+    layouts = "CHWN", "IHWO", "HWNC"
+    if (
+        result.size // result.shape[-1] <= image.size // image.shape[-1]
+        or max(geometry.strides) > 1
+    ):
+        return _in_layouts(geometry, layouts, image, tangent)
+    # Reverse mode should take the kernel's gradient in the transposed, shrinking convolution.
+    reaches = zip(geometry.window, geometry.window_dilation, geometry.padding, strict=True)
+    padding = tuple(
+        ((n - 1) * step - low, (n - 1) * step - high) for n, step, (low, high) in reaches
+    )
+    shrinking = geometry._replace(
+        strides=geometry.image_dilation, padding=padding, image_dilation=geometry.strides
+    )
+    flipped = jax.lax.rev(tangent, range(tangent.ndim - 2)).mT
+
+    def gradient(cotangent: jax.Array) -> jax.Array:
+        shrink = functools.partial(_in_layouts, shrinking, layouts, cotangent)
+        return jax.linear_transpose(shrink, flipped)(image)[0]
+
+    return jax.linear_transpose(gradient, result)(flipped)[0]

@@ -1,0 +1,77 @@
+"""A user's loss, as one number for each example."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from jaxreg._core.data import join_rows, split_rows
+from jaxreg._core.dtypes import cast_like, is_float, widen
+from jaxreg._core.leaves import Leaves
+from jaxreg._core.sharding import vary_like
+from jaxreg._core.types import PyTree
+
+Loss: TypeAlias = Callable[[PyTree, PyTree], jax.Array]
+
+
+def example_losses(loss: Loss | None, outputs: PyTree, targets: PyTree, rows: int) -> jax.Array:
+    """`loss`, summed over all axes but the first; by default Σ_outputs (ŷ - y)²."""
+    outputs = jax.tree.map(lambda x: widen(x) if is_float(x) else x, outputs)
+    if loss is None:
+        return jnp.sum(errors(outputs, targets, rows) ** 2, axis=1)
+    values = jnp.asarray(loss(outputs, _laid_out_for(outputs, targets)))
+    if values.shape[:1] != (rows,):
+        raise ValueError(
+            f"loss must return a value for each of the {rows} examples, as Optax's "
+            f"losses do, and not their mean; got shape {values.shape}"
+        )
+    return widen(values).reshape(rows, -1).sum(axis=1)
+
+
+def errors(outputs: PyTree, targets: PyTree, rows: int) -> jax.Array:
+    """ŷ - y as one (rows, width) matrix."""
+    predicted, given = jax.tree.leaves(outputs), jax.tree.leaves(targets)
+    if [_squeezed(x) for x in predicted] != [_squeezed(x) for x in given]:
+        raise ValueError(
+            "the squared error needs targets shaped like the outputs, but outputs have "
+            f"shapes {[x.shape for x in predicted]} and targets {[x.shape for x in given]}; "
+            "for class labels pass loss="
+        )
+    matrix = join_rows(predicted, rows)
+    return matrix - cast_like(join_rows(given, rows), matrix)
+
+
+class LossSurface:
+    """The losses of a batch, as a function of the model's outputs laid out as one matrix."""
+
+    def __init__(self, loss: Loss | None, outputs: PyTree, targets: PyTree, rows: int) -> None:
+        leaves = Leaves.of(outputs)
+        floats = tuple(map(is_float, leaves.values))
+        predicted = [widen(x) for x in leaves.pick(floats)]
+
+        def losses(matrix: jax.Array) -> jax.Array:
+            moved = leaves.replace(floats, split_rows(matrix, predicted))
+            return cast_like(example_losses(loss, moved, targets, rows), matrix)
+
+        self.losses, self.base = losses, join_rows(predicted, rows)
+        self.slope, self._hessian = jax.vjp(jax.grad(lambda y: losses(y).sum()), self.base)
+
+    def curvature(self, direction: jax.Array) -> jax.Array:
+        """Each example's Hessian times its row of `direction`."""
+        return self._hessian(vary_like(direction, self.base))[0]
+
+
+def _squeezed(array: Any) -> list[int]:
+    return [size for size in array.shape if size != 1]
+
+
+def _laid_out_for(outputs: PyTree, targets: PyTree) -> PyTree:
+    """Targets that differ from the outputs, or from labels for them, only by axes of length 1."""
+    if not isinstance(outputs, jax.Array) or not isinstance(targets, jax.Array):
+        return targets
+    if _squeezed(targets) == _squeezed(outputs):
+        return targets.reshape(outputs.shape)
+    if targets.shape == (*outputs.shape[:-1], 1):
+        return targets[..., 0]
+    return targets

@@ -1,0 +1,27 @@
+"""Random output directions: for signs u, E‖Jᵀu‖² = ‖J‖² (Hutchinson's estimator)."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxreg._core.keys import Stream, numbered, sampler
+
+
+class Probes(NamedTuple):
+    """`count` directions for each example. An example's signs depend on its row's number alone."""
+
+    count: int  # type: ignore[assignment]
+    source: Stream
+    first_row: Any = 0
+
+    def draw(self, k: jax.Array, rows: int, width: int, dtype: Any) -> jax.Array:
+        """Direction k of each example, with shape (rows, width)."""
+
+        def signs(row: jax.Array) -> jax.Array:
+            key = sampler(numbered(numbered(self.source, k, word=2), row, word=1))
+            words = jax.random.bits(key, (-(-width // 32), 1), jnp.uint32)
+            bits = (words >> jnp.arange(32, dtype=jnp.uint32)[None]) & 1
+            return (1 - 2 * bits.astype(dtype)).ravel()[:width]
+
+        return jax.vmap(signs)(self.first_row + jnp.arange(rows))

@@ -1,0 +1,213 @@
+"""Links that run the model on the batch, and add the gradient of a Jacobian penalty."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxreg._core.arguments import nonnegative
+from jaxreg._core.dtypes import is_array
+from jaxreg._core.keys import numbered, sampler, stream
+from jaxreg._core.leaves import Leaves, pick
+from jaxreg._core.selection import Where, as_selection
+from jaxreg._core.sharding import AxisName, vary_like, varying_axes
+from jaxreg._core.types import ApplyFn, Key, Number, PyTree
+from jaxreg.jacobian import (
+    gauss_newton_penalty,
+    input_jacobian_penalty,
+    jacobian_penalty,
+    loss_gradient_penalty,
+)
+from jaxreg.jacobian.losses import Loss
+from jaxreg.jacobian.quantities import probe_count
+from jaxreg.transforms.penalty_gradients import add_gradients
+from jaxreg.transforms.requirements import required_params
+
+
+class ProbeState(NamedTuple):
+    """Steps taken, and raw key data. A link without probes has no state."""
+
+    count: jax.Array  # type: ignore[assignment]
+    key_data: jax.Array
+
+
+def add_jacobian_penalty(
+    apply_fn: ApplyFn,
+    variance: Number,
+    *,
+    where: Where = None,
+    probes: int | None = None,
+    key: Key | None = None,
+    axis_name: AxisName = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Add the gradient of `jacobian_penalty` on the batch's inputs.
+
+    Call `update(updates, state, params, inputs=batch_inputs)`, as `jaxreg.fit` does. `where`
+    picks the W of ‖∇_W ŷ‖²; the penalty's gradient reaches every parameter that it depends on.
+    With `probes` and a `key`, each step draws new directions. With `axis_name`, every replica
+    adds the gradient for the whole batch.
+
+    >>> link, w = jaxreg.add_jacobian_penalty(lambda w, x: w**2 * x, 0.5), jnp.array(3.0)
+    >>> print(link.update(jnp.array(0.0), link.init(w), w, inputs=jnp.ones(1))[0])
+    12.0
+    """
+    settings = {"variance": nonnegative("variance", variance)}
+    return _link(jacobian_penalty, apply_fn, settings, where, axis_name, probes, key)
+
+
+def add_input_jacobian_penalty(
+    apply_fn: ApplyFn,
+    variance: Number,
+    *,
+    where: Where = None,
+    probes: int | None = None,
+    key: Key | None = None,
+    axis_name: AxisName = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Add the gradient of `input_jacobian_penalty`. `where` picks leaves of the inputs.
+
+    >>> link, w = jaxreg.add_input_jacobian_penalty(lambda w, x: w * x, 0.5), jnp.array(3.0)
+    >>> print(link.update(jnp.array(0.0), link.init(w), w, inputs=jnp.ones(1))[0])
+    3.0
+    """
+    settings = {"variance": nonnegative("variance", variance)}
+    return _link(input_jacobian_penalty, apply_fn, settings, where, axis_name, probes, key)
+
+
+def add_gauss_newton_penalty(
+    apply_fn: ApplyFn,
+    variance: Number,
+    *,
+    loss: Loss | None = None,
+    where: Where = None,
+    probes: int | None = None,
+    key: Key | None = None,
+    axis_name: AxisName = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Add the gradient of `gauss_newton_penalty`. `update` needs `inputs=` and `targets=`.
+
+    >>> link = jaxreg.add_gauss_newton_penalty(lambda w, x: w**2 * x, 0.5, loss=optax.l2_loss)
+    >>> w, x = jnp.array(3.0), jnp.ones(1)
+    >>> print(link.update(jnp.array(0.0), link.init(w), w, inputs=x, targets=x)[0])
+    6.0
+    """
+    settings = {"variance": nonnegative("variance", variance), "loss": loss}
+    return _link(gauss_newton_penalty, apply_fn, settings, where, axis_name, probes, key)
+
+
+def add_loss_gradient_penalty(
+    apply_fn: ApplyFn,
+    strength: Number,
+    *,
+    loss: Loss | None = None,
+    where: Where = None,
+    axis_name: AxisName = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Add the gradient of `loss_gradient_penalty`. `update` needs `inputs=` and `targets=`.
+
+    >>> link = jaxreg.add_loss_gradient_penalty(lambda w, x: w * x, 0.5)
+    >>> w, x = jnp.array(3.0), jnp.ones(1)
+    >>> print(link.update(jnp.array(0.0), link.init(w), w, inputs=x, targets=x)[0])
+    8.0
+    """
+    settings = {"strength": nonnegative("strength", strength), "loss": loss}
+    return _link(loss_gradient_penalty, apply_fn, settings, where, axis_name)
+
+
+def _link(
+    penalty: Callable[..., jax.Array],
+    apply_fn: ApplyFn,
+    settings: dict[str, Any],
+    where: Where,
+    axis_name: AxisName,
+    probes: int | None = None,
+    key: Key | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    name, selection = f"add_{penalty.__name__}", as_selection(where)
+    _require_function("apply_fn", apply_fn, "apply_fn(params, inputs)")
+    if settings.get("loss") is not None:
+        _require_function("loss", settings["loss"], "loss(outputs, targets)")
+    probes = probe_count(probes, key)
+    source = stream(key, name) if probes else None
+
+    def init(params: PyTree) -> Any:
+        _refuse_masked(name, params)
+        if penalty is not input_jacobian_penalty:
+            selection.mask(Leaves.of(params))  # A bad selection fails now.
+        if source is None:
+            return optax.EmptyState()
+        return ProbeState(jnp.zeros((), jnp.int32), jnp.copy(source))
+
+    def update(
+        updates: PyTree, state: Any, params: PyTree = None, *, frozen: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, Any]:
+        leaves = required_params(name, params)
+        _refuse_masked(name, params)
+        batch = _batch(name, extra, ["inputs", "targets"] if "loss" in settings else ["inputs"])
+        if frozen is not None:
+            missing = tuple(value is None for value in leaves.values)
+            rest = pick(leaves.aligned(frozen, "frozen"), missing)
+            leaves = Leaves.of(leaves.replace(missing, rest))
+        function = functools.partial(penalty, apply_fn, **batch, **settings, where=selection)
+        if probes:
+            state = ProbeState(jnp.asarray(optax.safe_increment(state.count)), state.key_data)
+            step_key = sampler(numbered(state.key_data, state.count))
+            function = functools.partial(function, probes=probes, key=step_key)
+        gradients = _gradients(function, leaves, batch, updates, axis_name)
+        return add_gradients(updates, leaves, gradients), state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _gradients(
+    penalty: Callable[..., jax.Array],
+    leaves: Leaves,
+    batch: PyTree,
+    updates: PyTree,
+    axis_name: AxisName,
+) -> list[jax.Array]:
+    """Of the penalty on the batch that `updates` stand for, which may be spread over devices."""
+    if axis_name is None:
+        # Under shard_map the types tell whether the updates were averaged over the devices.
+        axis_name = tuple(sorted(varying_axes(batch) - varying_axes(updates), key=str))
+    own = jax.tree.map(
+        lambda x: vary_like(x, updates) if is_array(x) else x, leaves.pick(leaves.trainable)
+    )
+    local = Leaves.of(leaves.replace(leaves.trainable, own))
+    gradients = local.gradient(lambda params: penalty(params, axis_name=axis_name))[1]
+    # A device's own copy of the parameters has only got that device's share of the mean.
+    shares = tuple(varying_axes(own).intersection(jax.tree.leaves(axis_name)))
+    return jax.lax.psum(gradients, shares) if shares else gradients
+
+
+def _batch(link: str, extra: dict[str, Any], names: list[str]) -> dict[str, PyTree]:
+    if extra.get("inputs") is None or not extra.keys() >= set(names):
+        arguments = ", ".join(f"{name}=batch_{name}" for name in names)
+        raise ValueError(
+            f"{link} needs the batch: call update(updates, state, params, {arguments}). If the "
+            f"training loop forwards no extra arguments, add jaxreg.{link.removeprefix('add_')} "
+            "to the loss instead"
+        )
+    return {name: extra[name] for name in names}
+
+
+def _require_function(name: str, value: Any, form: str) -> None:
+    if not callable(value):
+        raise ValueError(
+            f"{name} must be a function {form}, got {value!r}; "
+            f"with optax.inject_hyperparams, pass static_args={name!r}"
+        )
+
+
+def _refuse_masked(link: str, params: PyTree) -> None:
+    def is_masked(node: Any) -> bool:
+        return isinstance(node, optax.MaskedNode)
+
+    if any(map(is_masked, jax.tree.leaves(params, is_leaf=is_masked))):
+        raise ValueError(
+            f"{link} runs the whole model, but optax.masked and optax.partition "
+            "hide part of it. Put the link before them and pick leaves with where="
+        )
