@@ -73,9 +73,11 @@ def measure(comparison, rounds):
         ratios = [b / a for a, b in zip(ours, times, strict=True)]
         ratio = statistics.median(ratios)
         note = f"{ratio:7.3g}x ({min(ratios):.3g}-{max(ratios):.3g})"
+        if ratio < 0.75:
+            note += f", so {1 / ratio:.3g}x its time"
         if target is not None:
             reached.append(ratio >= target)
-            note += f"  target {target:g}x {_verdict(reached[-1])}"
+            note += f"  target {target:.3g}x {_verdict(reached[-1])}"
         _print_row(peer, times, note)
     for condition, holds in met.items():
         print(f"  {condition}: {_verdict(holds)}")

@@ -13,7 +13,8 @@ class CNN(nn.Module):
     def __call__(self, x):
         for features in self.features:
             x = nn.relu(nn.Conv(features, (3, 3), 2, padding=1)(x))
-        return nn.Dense(self.classes)(nn.relu(nn.Dense(self.hidden)(x.reshape(len(x), -1))))
+        x = nn.relu(nn.Dense(self.hidden)(x.reshape(len(x), -1)))
+        return nn.Dense(self.classes)(x)
 
 
 class Block(nn.Module):

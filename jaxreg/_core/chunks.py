@@ -35,6 +35,9 @@ def mean_in_chunks(
     chunks = _dealt(items, length, limit, devices)
     count, size = jax.tree.leaves(chunks)[0].shape[:2]
 
+    if count * size == length:
+        return sum_in_turn(lambda chunk: function(chunk).sum() / length, chunks)
+
     def share(chunk: tuple[PyTree, jax.Array]) -> jax.Array:
         values = function(chunk[0])
         return jnp.where(chunk[1] < length, values, 0).sum() / length
