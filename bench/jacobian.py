@@ -69,12 +69,12 @@ class Problem(NamedTuple):
             conditions=_compiles_soon(ours, plain),
         )
 
-    def probed(self, *, has_targets=True):
+    def probed(self, *, has_target=True):
         ours, plain = self.ours(probes=1, key=0), self.plain()
-        conditions = _compiles_soon(ours, plain) if has_targets else {}
+        conditions = _compiles_soon(ours, plain)
         title = f"Jacobian penalty, probes=1, {self.title}"
         return Comparison(
-            title, ours, [(plain, 1 / 4 if has_targets else None)], conditions=conditions
+            title, ours, [(plain, 1 / 4 if has_target else None)], conditions=conditions
         )
 
 
@@ -116,8 +116,8 @@ def headline():
         lambda g, x, first, w: (g @ w @ w @ w, x.T @ (x @ first @ w @ w @ w)),
         *args,
     )
-    peers = [(problem.jacrev(ours), 100), *problem.backpack(ours, "Tanh", 5), (floor, None)]
-    yield problem.exact(ours, peers, memory=64e6)
+    peers = [(problem.jacrev(ours), 100), (problem.jacrev(ours, 1), None), (floor, None)]
+    yield problem.exact(ours, peers + problem.backpack(ours, "Tanh", 5), memory=64e6)
     yield problem.probed()
 
     problem = perceptron(784, 512, 512, 1, batch=128)
@@ -129,15 +129,15 @@ def headline():
 def convolutional():
     problem = network("CNN", CNN(), normal(64, 28, 28, 1))
     ours = problem.ours()
-    peers = [(problem.jacrev(ours), 25), *problem.backpack(ours, "ReLU", 2)]
-    yield problem.exact(ours, peers, memory=300e6)
+    peers = [(problem.jacrev(ours), 25), (problem.jacrev(ours, 1), None)]
+    yield problem.exact(ours, peers + problem.backpack(ours, "ReLU", 2), memory=300e6)
     yield problem.probed()
 
 
 def transformer():
     problem = network("transformer classifier", Transformer(), tokens(16, 32))
     ours = problem.ours()
-    peers = [(problem.jacrev(ours, at_once), 10) for at_once in (None, 4, 1)]
+    peers = [(problem.jacrev(ours, at_once), 10) for at_once in (None, 1)]
     yield problem.exact(ours, peers, memory=peers[0][0].temporary_bytes / 10)
     yield problem.probed()
 
@@ -149,14 +149,14 @@ def large():
         ("ResNet-18 with BatchNorm in training mode", ResNet18(training=True), images),
         ("tied language model, 6 layers, 128 tokens", Transformer(6, classes=None), tokens(8, 128)),
     ]:
-        yield network(title, model, x).probed(has_targets=False)
+        yield network(title, model, x).probed(has_target=False)
 
 
 def growth():
     images = functools.partial(network, "CNN", CNN())
     for title, small, big in [
         ("MLP, batch", *(perceptron(784, 512, 512, 10, batch=n) for n in (128, 1280))),
-        ("MLP, depth", *(perceptron(512, *[512] * n, 10, batch=128) for n in (2, 11))),
+        ("MLP, depth", *(perceptron(*[256] * n, 10, batch=128) for n in (10, 100))),
         ("CNN, batch", *(images(normal(n, 28, 28, 1)) for n in (64, 640))),
         ("transformer, batch", *(network("", Transformer(), tokens(n, 32)) for n in (16, 160))),
         ("transformer, depth", *(network("", Transformer(n), tokens(16, 32)) for n in (2, 20))),

@@ -1,5 +1,6 @@
 """Mapping and summing over many items in bounded memory."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,8 @@ from jaxreg._core.leaves import pick, put
 from jaxreg._core.program import without_closure
 from jaxreg._core.sharding import vary_like, varying_axes
 from jaxreg._core.types import PyTree
+
+Term = Callable[[list[Any]], jax.Array]
 
 
 def map_in_chunks(
@@ -59,38 +62,59 @@ def sum_in_turn(function: Callable[[PyTree], jax.Array], items: PyTree) -> jax.A
         return map_in_turn(lambda item: term(arrays[:shared] + item), arrays[shared:]).sum()
 
     def derivative(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-        (arrays,), moving = primals, [not isinstance(t, SymbolicZero) for t in tangents[0]]
-        changes, local = (
-            pick(tangents[0], moving),
-            [varying_axes(x) == varying_axes(arrays) for x in arrays],
-        )
+        (arrays,), moving = primals, _moving(*tangents)
+        changes = pick(tangents[0], moving)
+        local = [varying_axes(x) == varying_axes(arrays) for x in arrays]
         if not all(pick(local, moving)):  # Under shard_map its gradient would sum over devices.
-            return jax.jvp(
-                lambda x: summed(put(arrays, moving, x)), (pick(arrays, moving),), (changes,)
-            )
+            return _jvp(summed, primals, tangents)
         # Or an enclosing scan would hoist part of each step, and store it for all the items.
         arrays = put(arrays, local, jax.lax.optimization_barrier(pick(arrays, local)))
-
-        def step(sums: list[jax.Array], item: list[jax.Array]) -> tuple[Any, Any]:
-            given = arrays[:shared] + item
-            value, gradients = jax.value_and_grad(lambda x: term(put(given, moving, x)))(
-                pick(given, moving)
-            )
-            added = [a + widen(b) for a, b in zip(sums, gradients, strict=False)]
-            return added, (value, gradients[len(sums) :])
-
-        zeros = [jnp.zeros_like(x, wide_dtype(x)) for x in pick(arrays[:shared], moving[:shared])]
-        sums, (values, rows) = jax.lax.scan(
-            jax.checkpoint(step, prevent_cse=False), zeros, arrays[shared:]
-        )
-        change = total(
-            [jnp.sum(widen(g) * widen(t)) for g, t in zip(sums + rows, changes, strict=True)]
-        )
-        return values.sum(), cast_like(change, values)
+        value, gradients = _sum_and_gradients(term, arrays, shared, moving)
+        products = [jnp.sum(widen(g) * widen(t)) for g, t in zip(gradients, changes, strict=True)]
+        return value, cast_like(total(products), value)
 
     with_derivative = jax.custom_jvp(summed)
     with_derivative.defjvp(derivative, symbolic_zeros=True)
     return with_derivative(constants + jax.tree.leaves(items))
+
+
+def _moving(tangents: list[Any]) -> list[bool]:
+    return [not isinstance(tangent, SymbolicZero) for tangent in tangents]
+
+
+def _jvp(function: Term, primals: Any, tangents: Any) -> Any:
+    """The usual derivative of a function of a list, for a rule that is given symbolic zeros."""
+    (arrays,), (changes,), moving = primals, tangents, _moving(*tangents)
+    some = _of_some(function, arrays, moving)
+    return jax.jvp(some, [pick(arrays, moving)], [pick(changes, moving)])
+
+
+def _of_some(function: Term, arrays: list[Any], mask: list[bool]) -> Term:
+    return lambda some: function(put(arrays, mask, some))
+
+
+def _sum_and_gradients(
+    term: Term, arrays: list[Any], shared: int, moving: list[bool]
+) -> tuple[jax.Array, list[jax.Array]]:
+    """The first `shared` arrays go to each term whole, the others row by row."""
+
+    def run(arrays: list[Any], wrap: Callable[..., Any] = lambda step: step) -> Any:
+        def step(sums: list[jax.Array], item: list[jax.Array]) -> tuple[Any, Any]:
+            given = arrays[:shared] + item
+            function = jax.value_and_grad(_of_some(term, given, moving))
+            value, gradients = function(pick(given, moving))
+            added = [a + widen(b) for a, b in zip(sums, gradients, strict=False)]
+            return added, (value, gradients[len(sums) :])
+
+        zeros = [jnp.zeros_like(x, wide_dtype(x)) for x in pick(arrays[:shared], moving[:shared])]
+        sums, (values, rows) = jax.lax.scan(wrap(step), zeros, arrays[shared:])
+        return values.sum(), sums + rows
+
+    # Only second derivatives need a checkpoint. The wrapper also spares JAX a pass over the loop.
+    bounded = functools.partial(run, wrap=functools.partial(jax.checkpoint, prevent_cse=False))
+    wrapper = jax.custom_jvp(lambda arrays: run(arrays))
+    wrapper.defjvp(functools.partial(_jvp, bounded), symbolic_zeros=True)
+    return wrapper(arrays)
 
 
 def _dealt(items: PyTree, length: int, limit: int, devices: int) -> PyTree:

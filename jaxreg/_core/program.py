@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -65,8 +65,8 @@ class Op:
         found = {}
         for name, param in self.params.items():
             parts = param if isinstance(param, tuple) else (param,)
-            if parts and all(isinstance(part, core.Jaxpr | core.ClosedJaxpr) for part in parts):
-                found[name] = [Program.of(part).pruned() for part in parts]
+            if jaxprs := [x for x in parts if isinstance(x, core.Jaxpr | core.ClosedJaxpr)]:
+                found[name] = [Program.of(jaxpr).pruned() for jaxpr in jaxprs]
         return found
 
     def apply(self, operands: Sequence[Any]) -> list[Any]:
@@ -84,7 +84,8 @@ class Op:
 
     def trimmed(self, needed: set[Value]) -> "Op | None":
         """An operation that computes at least the `needed` outputs, if there are any."""
-        if self.equation.effects or needed.intersection(self.outputs):
+        has_effects = self.equation.effects and not self.name.startswith("debug_")
+        if has_effects or needed.intersection(self.outputs):
             return _without_idle_starts(self)
         return None
 
@@ -119,11 +120,11 @@ class Loop(Op):
         aval = jax.ShapeDtypeStruct((self.length, *inner.shape), inner.aval.dtype)
         return self._histories.setdefault(inner, Value(aval))
 
-    def apply(self, operands: Sequence[Any], apply: Apply | None = None) -> list[Any]:
+    def apply(self, operands: Sequence[Any], interpreter: "Interpreter | None" = None) -> list[Any]:
         constants, first, stacks = self.split(operands)
 
         def step(carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
-            outputs = self.body.run([*constants, *carry, *rows], apply)
+            outputs = self.body.run([*constants, *carry, *rows], interpreter)
             return outputs[: self.carries], outputs[self.carries :]
 
         settings = {name: self.params[name] for name in ("length", "reverse", "unroll")}
@@ -221,26 +222,33 @@ class Program:
         """The number of elements computed: an upper estimate of what a gradient stores."""
         return sum(n * value.size for op, n in self.all_ops() for value in op.outputs)
 
-    def run(self, arguments: Sequence[Any], apply: Apply | None = None) -> list[Any]:
-        """Evaluate the program, with `apply` in charge of each operation, inside scans too."""
+    def run(self, arguments: Sequence[Any], interpreter: "Interpreter | None" = None) -> list[Any]:
+        apply, finish = interpreter or _PLAIN
         known = dict(zip(self.inputs, arguments, strict=True))
 
         def read(values: Sequence[Value]) -> list[Any]:
             return [known.get(value, value.constant) for value in values]
 
         for op in self.ops:
-            operands = read(op.inputs)
             if isinstance(op, Loop):
-                results = op.apply(list(map(in_shape, operands, op.inputs)), apply)
+                results = op.apply(list(map(finish, read(op.inputs), op.inputs)), interpreter)
             else:
-                results = apply(op, operands) if apply else op.apply(operands)
+                results = apply(op, read(op.inputs))
             known.update(zip(op.outputs, results, strict=True))
-        return list(map(in_shape, read(self.outputs), self.outputs))
+        return list(map(finish, read(self.outputs), self.outputs))
 
 
-def in_shape(array: Any, value: Value) -> Any:
-    """For an `apply` that holds arrays in other shapes than their values have."""
-    return array if getattr(array, "shape", ()) == value.shape else jnp.reshape(array, value.shape)
+class Interpreter(NamedTuple):
+    """Another way to run a program, the bodies of its scans included.
+
+    `apply` may hold values in a form of its own, which `finish` turns into arrays of their type.
+    """
+
+    apply: Apply
+    finish: Callable[[Any, Value], Any]
+
+
+_PLAIN = Interpreter(Op.apply, lambda array, value: array)
 
 
 def trace(

@@ -19,6 +19,12 @@ def explicit_sharding(array: jax.Array) -> jax.sharding.NamedSharding | None:
     return sharding if any(sharding.spec) else None
 
 
+def replicated(array: jax.Array) -> jax.Array:
+    """`array`, whole on each device of an explicit mesh."""
+    sharding = explicit_sharding(array)
+    return array if sharding is None else jax.sharding.reshard(array, sharding.update(spec=jax.P()))
+
+
 def with_rows(array: jax.Array, rows: int) -> Any:
     """The type of `array` with another length on axis 0, which is then not sharded."""
     aval = jax.typeof(array)
@@ -46,7 +52,15 @@ def with_rows_inferred(
         axes=tuple(jax.tree.leaves(rows)),
         out_sharding=split[0].update(spec=jax.P(rows) if has_rows else jax.P()),
     )
-    return inferred(packed.arrays)
+    try:
+        return inferred(packed.arrays)
+    except ValueError as error:
+        if "PartitionSpec" not in str(error):
+            raise
+        raise ValueError(
+            f"apply_fn names the explicit mesh axis {rows!r} that splits the batch, so it cannot "
+            "run on single examples. Make that axis AxisType.Auto, or use shard_map and axis_name="
+        ) from error
 
 
 def varying_axes(tree: PyTree) -> set[Hashable]:

@@ -105,9 +105,7 @@ def convolve_on_cpu(op: Op, image: jax.Array, kernel: jax.Array) -> jax.Array:
     else:
         patches, size = geometry.patches(image), math.prod(geometry.window)
         if kernel.shape[-2:] == (1, groups):
-            result = jnp.sum(
-                patches.reshape(-1, size, groups) * kernel.reshape(1, size, -1), axis=1
-            )
+            result = (patches.reshape(-1, size, groups) * kernel.reshape(1, size, -1)).sum(axis=1)
         else:
             filters = kernel.reshape(size, kernel.shape[-2], groups, -1)
             patches = patches.reshape(-1, size, groups, kernel.shape[-2])
@@ -148,10 +146,8 @@ def _by_image(geometry: Geometry, tangent: Any, _: Any, image: Any, kernel: Any)
 
 def _by_kernel(geometry: Geometry, tangent: Any, result: Any, image: Any, kernel: Any) -> jax.Array:
     layouts = "CHWN", "IHWO", "HWNC"
-    if (
-        result.size // result.shape[-1] <= image.size // image.shape[-1]
-        or max(geometry.strides) > 1
-    ):
+    grows = math.prod(geometry.places) > math.prod(image.shape[1:-1])
+    if not grows or max(geometry.strides) > 1:
         return _in_layouts(geometry, layouts, image, tangent)
     # Reverse mode should take the kernel's gradient in the transposed, shrinking convolution.
     reaches = zip(geometry.window, geometry.window_dilation, geometry.padding, strict=True)

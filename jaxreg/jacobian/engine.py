@@ -130,19 +130,17 @@ class Jacobian:
             one = self._example_function(pullback, u, is_basis=is_basis)
             examples = jnp.arange(self.batch) if self.mixing else self._inputs
             rows = [x.swapaxes(0, 1) if x is not None else None for x in (u if probes else None, v)]
-            over, devices = (
-                mean_in_chunks if averaged else map_in_chunks,
-                device_count(self._inputs),
-            )
+            over = mean_in_chunks if averaged else map_in_chunks
+            devices = device_count(self._inputs)
             return over(streamlined(jax.vmap(one)), (examples, *rows), schedule.examples, devices)
 
         ks = jnp.arange(-(-count // size) * size).reshape(-1, size)
         if len(ks) == 1:
             return contract_chunk(ks[0])
         ks = vary_like(ks, self._inputs)
-        return (
-            sum_in_turn(contract_chunk, ks) if averaged else map_in_turn(contract_chunk, ks).sum(0)
-        )
+        if averaged:
+            return sum_in_turn(contract_chunk, ks)
+        return map_in_turn(contract_chunk, ks).sum(axis=0)
 
     def _example_function(
         self, pullback: Pullback, shared: jax.Array, *, is_basis: bool

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 from jaxreg._core.dtypes import is_float, total
 from jaxreg._core.leaves import Mask
 from jaxreg._core.program import Op, Program, Value
+from jaxreg._core.sharding import replicated
 from jaxreg.jacobian.convolutions import kernel_gradient
 from jaxreg.jacobian.gram import Cost, Factored, Pairing
 from jaxreg.jacobian.parts import Part, formed
 from jaxreg.jacobian.products import Products
-from jaxreg.jacobian.slopes import Slopes
+from jaxreg.jacobian.slopes import merging_slopes
 from jaxreg.jacobian.structure import structure_of
 
 
@@ -75,19 +76,19 @@ class Pullback:
         self, arguments: Sequence[jax.Array], cotangents: Sequence[jax.Array], pair: Pairing
     ) -> jax.Array:
         """Σₖ ⟨Jᵀuₖ, Jᵀvₖ⟩, where `pair` makes the u and the v out of the rows of `cotangents`."""
-        slopes, count = Slopes(self.varying), len(cotangents[0])
 
         def apply(op: Op, operands: Sequence[Any]) -> list[Any]:
             is_convolution = op.name == "conv_general_dilated" and is_float(op.outputs[0].aval)
             if is_convolution and op.inputs[1] in self.varying:
                 return [kernel_gradient(op, *operands)]
-            return slopes(op, operands)
+            return op.apply(operands)
 
+        interpreter, count = merging_slopes(self.varying, apply), len(cotangents[0])
         results = jax.vmap(
-            lambda cotangents: self.program.run([*arguments, *cotangents], apply),
+            lambda cotangents: self.program.run([*arguments, *cotangents], interpreter),
             out_axes=[0 if value in self.varying else None for value in self.program.outputs],
         )(cotangents)
-        arrays = dict(zip(self.program.outputs, results, strict=True))
+        arrays = dict(zip(self.program.outputs, map(replicated, results), strict=True))
         return total([self._inner(piece, arrays, pair, count) for piece in self.pieces()])
 
     def _inner(

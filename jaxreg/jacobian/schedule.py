@@ -10,7 +10,7 @@ from jaxreg.jacobian.pullback import Pullback
 
 # On CPU, chunks of a few tens of megabytes are the quickest: larger ones are allocated afresh
 # in each call. An accelerator needs much more work at a time.
-CHUNK_ELEMENTS = {"cpu": 6 * 2**20, "other": 2**28}
+CHUNK_ELEMENTS = {"cpu": 12 * 2**20, "other": 2**28}
 # Directions share a forward pass, examples share matrix products: keep some of both.
 _FEWEST_EXAMPLES = 8
 _FEWEST_DIRECTIONS = 32

@@ -4,41 +4,58 @@ JAX pulls a cotangent g back through `tanh` or `gelu` as a chain such as g·a + 
 directions it is far cheaper to work out a + b·c once, and the same goes for its own gradient.
 """
 
+import dataclasses
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 
-from jaxreg._core.program import Op, Value
+from jaxreg._core.program import Apply, Interpreter, Op, Value
 
 
-class Slopes:
-    """An `apply` for one run of a program. It leaves unused products behind, to be pruned."""
+@dataclasses.dataclass(frozen=True)
+class _Scaled:
+    """A cotangent times a slope, left unmultiplied for as long as possible."""
 
-    def __init__(self, varying: Collection[Value]) -> None:
-        self._varying = varying
-        self._scaled: dict[Value, tuple[Any, Any]] = {}
+    base: jax.Array
+    slope: Any
 
-    def __call__(self, op: Op, operands: Sequence[Any]) -> list[Any]:
-        varies = [value in self._varying for value in op.inputs]
-        # In float16 a slope may overflow although its product with a cotangent does not.
+    @functools.cached_property
+    def product(self) -> jax.Array:
+        return jax.lax.mul(self.base, self.slope)
+
+
+def merging_slopes(varying: Collection[Value], otherwise: Apply) -> Interpreter:
+    def apply(op: Op, operands: Sequence[Any]) -> list[Any]:
+        varies = [value in varying for value in op.inputs]
         if (
-            op.name not in ("mul", "add_any")
-            or not any(varies)
-            or op.outputs[0].aval.dtype == np.float16
+            op.name in ("mul", "add_any")
+            and any(varies)
+            and (merged := _merged(op, operands, varies))
         ):
-            return op.apply(operands)
-        one = jnp.ones((), op.outputs[0].aval.dtype)
-        pairs = [
-            self._scaled.get(value, (x, one)) for value, x in zip(op.inputs, operands, strict=True)
-        ]
-        if op.name == "mul" and not all(varies):
-            (base, slope), factor = pairs[varies.index(True)], operands[varies.index(False)]
-            slope = factor if slope is one else slope * factor
-        elif op.name == "add_any" and pairs[0][0] is pairs[1][0]:
-            base, slope = pairs[0][0], pairs[0][1] + pairs[1][1]
-        else:
-            return op.apply(operands)
-        self._scaled[op.outputs[0]] = base, slope
-        return [base * slope]
+            return [merged]
+        return otherwise(op, list(map(_finish, operands, op.inputs)))
+
+    return Interpreter(apply, _finish)
+
+
+def _finish(operand: Any, value: Value) -> Any:
+    return operand.product if isinstance(operand, _Scaled) else operand
+
+
+def _merged(op: Op, operands: Sequence[Any], varies: list[bool]) -> _Scaled | None:
+    dtype, *others = {value.aval.dtype for value in (*op.inputs, *op.outputs)}
+    # In float16 a slope may overflow although its product with a cotangent does not.
+    if others or dtype == np.float16:
+        return None
+    if op.name == "add_any":
+        a, b = (x if isinstance(x, _Scaled) else _Scaled(x, np.ones((), dtype)) for x in operands)
+        return _Scaled(a.base, jax.lax.add(a.slope, b.slope)) if a.base is b.base else None
+    if all(varies):
+        return None
+    cotangent, factor = operands if varies[0] else operands[::-1]
+    if isinstance(cotangent, _Scaled):
+        return _Scaled(cotangent.base, jax.lax.mul(cotangent.slope, factor))
+    return _Scaled(cotangent, factor)

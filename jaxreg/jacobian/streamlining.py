@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg._core.dtypes import is_float
-from jaxreg._core.program import Op, Value, in_shape, trace
+from jaxreg._core.program import Interpreter, Op, Value, trace
 from jaxreg._core.types import PyTree
 from jaxreg.jacobian.convolutions import convolve_on_cpu
 from jaxreg.jacobian.primitives import ELEMENTWISE, REDUCTIONS
@@ -23,7 +23,8 @@ from jaxreg.jacobian.primitives import ELEMENTWISE, REDUCTIONS
 
 def streamlined(function: Callable[[PyTree], jax.Array]) -> Callable[[PyTree], jax.Array]:
     def run(argument: PyTree) -> jax.Array:
-        return trace(function, argument)[0].pruned().run(jax.tree.leaves(argument), _apply)[0]
+        program = trace(function, argument)[0].pruned()
+        return program.run(jax.tree.leaves(argument), Interpreter(_apply, _in_shape))[0]
 
     return run
 
@@ -32,23 +33,26 @@ def _apply(op: Op, operands: Sequence[Any]) -> list[Any]:
     values = (*op.inputs, *op.outputs)
     if op.name in _REWRITES and all(x.size and not any(x.aval.sharding.spec) for x in values):
         return [_REWRITES[op.name](op, *operands)]
-    return op.apply(list(map(in_shape, operands, op.inputs)))
+    return op.apply(list(map(_in_shape, operands, op.inputs)))
 
 
 def _long_axes(value: Value) -> list[int]:
     return [axis for axis, size in enumerate(value.shape) if size != 1]
 
 
+def _in_shape(array: Any, value: Value) -> Any:
+    return array if getattr(array, "shape", ()) == value.shape else jnp.reshape(array, value.shape)
+
+
 def _with_axes(array: Any, value: Value, axes: Sequence[int]) -> Any:
-    return (
-        jnp.reshape(array, [value.shape[axis] for axis in axes])
-        if value.shape
-        else in_shape(array, value)
-    )
+    if not value.shape:
+        return _in_shape(array, value)
+    return jnp.reshape(array, [value.shape[axis] for axis in axes])
 
 
 def _bind(op: Op, *operands: Any, **params: Any) -> Any:
-    return dataclasses.replace(op, params=op.params | params).apply(operands)[0]
+    unsharded = dict.fromkeys(op.params.keys() & {"out_sharding", "sharding"})
+    return dataclasses.replace(op, params=op.params | unsharded | params).apply(operands)[0]
 
 
 def _elementwise(op: Op, *operands: Any) -> Any:
@@ -57,11 +61,8 @@ def _elementwise(op: Op, *operands: Any) -> Any:
 
 
 def _reshape(op: Op, x: Any) -> Any:
-    return (
-        _bind(op, in_shape(x, op.inputs[0]))
-        if op.name == "reshape" and op.params["dimensions"]
-        else x
-    )
+    reorders = op.name == "reshape" and op.params["dimensions"]
+    return _bind(op, _in_shape(x, op.inputs[0])) if reorders else x
 
 
 def _broadcast(op: Op, x: Any) -> Any:
@@ -96,18 +97,15 @@ def _product(op: Op, *operands: Any) -> Any:
     matrices, inner = [], []
     for side, (x, value) in enumerate(zip(operands, op.inputs, strict=True)):
         axes = _long_axes(value)
-        groups = [
-            [a for a in axes if a not in (*contracted[side], *stacked[side])],
-            contracted[side],
-        ]
-        if axes and axes[-1] in groups[0]:
-            groups.reverse()
+        free = [axis for axis in axes if axis not in (*contracted[side], *stacked[side])]
+        ends_free = bool(free) and free[-1] == axes[-1]
+        groups = [contracted[side], free] if ends_free else [free, contracted[side]]
         if set(stacked[side]).intersection(axes):
             groups.insert(0, stacked[side])
         order = [axis for group in groups for axis in group]
         shape = [math.prod(value.shape[axis] for axis in group) for group in groups]
         matrices.append(jnp.reshape(_permuted(x, value, order), shape))
-        inner.append((len(groups) - (1 if groups[-1] is contracted[side] else 2),))
+        inner.append((len(groups) - (2 if ends_free else 1),))
     stack = (0,) * (matrices[0].ndim - 2)
     product = functools.partial(_bind, op, dimension_numbers=(tuple(inner), (stack, stack)))
     is_gram = operands[0] is operands[1] and op.inputs[0].shape == op.inputs[1].shape
@@ -128,7 +126,7 @@ def _gram_jvp(product: Callable[..., jax.Array], primals: Any, tangents: Any) ->
 
 
 def _convolution(op: Op, *operands: Any) -> Any:
-    image, kernel = map(in_shape, operands, op.inputs)
+    image, kernel = map(_in_shape, operands, op.inputs)
     is_plain = op.params["batch_group_count"] == 1 and image.dtype == op.outputs[0].aval.dtype
     if is_plain and is_float(image) and jax.default_backend() == "cpu":
         return convolve_on_cpu(op, image, kernel)
@@ -136,7 +134,7 @@ def _convolution(op: Op, *operands: Any) -> Any:
 
 
 _REWRITES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(ELEMENTWISE, _elementwise),
+    **dict.fromkeys([*ELEMENTWISE, "convert_element_type"], _elementwise),
     **dict.fromkeys(REDUCTIONS, _reduce),
     **dict.fromkeys(["reshape", "squeeze"], _reshape),
     "broadcast_in_dim": _broadcast,

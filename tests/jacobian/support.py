@@ -16,7 +16,9 @@ def assert_same(ours, reference, params, rtol=1e-10):
             values = norms(params)
             return values @ jnp.arange(1.0, len(values) + 1), values
 
-        return jax.jit(jax.grad(weighted, has_aux=True))(params)
+        # These programs are tiny, so their time goes into optimizing machine code.
+        options = {"xla_backend_optimization_level": 0}
+        return jax.jit(jax.grad(weighted, has_aux=True), compiler_options=options)(params)
 
     (gradients, norms), expected = map(with_gradients, (ours, reference))
     assert_close(norms, expected[1], rtol)

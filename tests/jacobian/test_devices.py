@@ -174,3 +174,20 @@ def test_chunks_of_a_sharded_batch_stay_on_their_devices(shard_rows, monkeypatch
         params
     )
     assert_close(program(params, shard_rows(tokens)), expected, 1e-4)
+
+
+def test_weights_that_are_sharded_by_column(shard_rows):
+    def layer(transposed, x):
+        return jnp.tanh(x @ transposed.T)
+
+    w, x = np.asarray(normal(16, 16)), np.asarray(normal(3, 2, 16))
+    assert_close(jaxreg.jacobian_norms(layer, shard_rows(w), x), brute_force_norms(layer, w, x))
+
+
+@pytest.mark.parametrize("shard_rows", ["Explicit"], indirect=True)
+def test_a_model_that_names_the_explicit_axis_of_the_batch_is_refused(shard_rows):
+    def resharding(params, x):
+        return jax.sharding.reshard(mlp(params, x), jax.P("rows"))
+
+    with pytest.raises(ValueError, match=r"Make that axis AxisType\.Auto"):
+        jaxreg.jacobian_norms(resharding, PARAMS, shard_rows(X))

@@ -36,6 +36,7 @@ SEPARATE = {
     "time major": lambda w, x: tanh(time_major(x) @ w).reshape(2, -1, 12).sum(0),
     "map over rows": lambda w, x: jax.lax.map(lambda row: tanh(row @ w), x),
     "factorization": lambda w, x: jnp.linalg.cholesky((x @ w) @ (x @ w).mT + jnp.eye(2)),
+    "printing": lambda w, x: (jax.debug.print("{}", x.mean()), tanh(x @ w))[1],
     "reversed gradient": lambda w, x: tanh(with_backward(jnp.negative)(x @ w)),
 }
 MIXING = {
@@ -69,6 +70,9 @@ MIXING = {
     "both orders": lambda w, x: tanh((time_major(x) + x.reshape(-1, 12)) @ w).reshape(-1, 24),
     "map that sees the batch": lambda w, x: jax.lax.map(lambda row: tanh(row @ w + x.sum(0)), x),
     "factorization over rows": lambda w, x: jnp.linalg.qr((x[:, 0] @ w)[:, :1])[0],
+    "solver over rows": lambda w, x: jax.lax.custom_linear_solve(
+        lambda v: v - v.mean(0) / 2, tanh(x @ w), lambda _, b: b + b.mean(0), symmetric=True
+    ),
     "centred gradient": lambda w, x: tanh(with_backward(lambda g: g - g.mean(0))(x @ w)),
     "gradient over the batch size": lambda w, x: tanh(with_backward(lambda g: g / len(g))(x @ w)),
 }

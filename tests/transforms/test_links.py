@@ -15,21 +15,24 @@ from flax import nnx
 import jaxreg
 from tests.support import assert_close, assert_equal, brute_force_norms, init_mlp, mlp, normal
 
-PARAMS, X = init_mlp(4, 5, 2), normal(6, 4)
+PARAMS, X, Y = init_mlp(4, 5, 2), normal(6, 4), normal(6, 2)
 FACTORIES = {
     "add_penalty": lambda a, where: jaxreg.add_penalty(jaxreg.l1(a, where=where)),
     "add_gradient_noise": lambda a, where: jaxreg.add_gradient_noise(a, key=0, where=where),
     "prox_sgd": lambda a, where: jaxreg.prox_sgd(0.1, jaxreg.l1(a, where=where), momentum=0.5),
     "prox_adam": lambda a, where: jaxreg.prox_adam(0.1, jaxreg.l1(a, where=where)),
     "add_jacobian_penalty": lambda a, where: jaxreg.add_jacobian_penalty(mlp, a, where=where),
+    "add_gauss_newton_penalty": lambda a, where: jaxreg.add_gauss_newton_penalty(
+        mlp, a, loss=optax.l2_loss, where=where, probes=1, key=0
+    ),
 }
-MODEL_FREE = list(FACTORIES)[:-1]
+MODEL_FREE = list(FACTORIES)[:-2]
 
 
 def advance(transform, params=PARAMS, state=None, steps=3):
     @jax.jit
     def step(params, state):
-        updates, state = transform.update(params, state, params, inputs=X)
+        updates, state = transform.update(params, state, params, inputs=X, targets=Y)
         return optax.apply_updates(params, updates), state
 
     state = transform.init(params) if state is None else state
@@ -46,10 +49,24 @@ def advance(transform, params=PARAMS, state=None, steps=3):
             jaxreg.add_jacobian_penalty(mlp, 0.3),
             lambda p: 0.3 * brute_force_norms(mlp, p, X).mean(),
         ),
+        (
+            jaxreg.add_gauss_newton_penalty(mlp, 0.3, loss=optax.l2_loss),
+            lambda p: 0.15 * brute_force_norms(mlp, p, X).mean(),
+        ),
+        (
+            jaxreg.add_input_jacobian_penalty(mlp, 0.3),
+            lambda p: 0.3 * brute_force_norms(lambda x, p: mlp(p, x), X, p).mean(),
+        ),
+        (
+            jaxreg.add_loss_gradient_penalty(mlp, 0.3),
+            lambda p: (
+                0.3 * brute_force_norms(lambda p, x: ((mlp(p, x) - Y) ** 2).sum(1), p, X).mean()
+            ),
+        ),
     ],
 )
 def test_a_link_adds_the_gradient_of_its_penalty(link, penalty, strict):
-    updates, _ = link.update(PARAMS, link.init(PARAMS), PARAMS, inputs=X)
+    updates, _ = link.update(PARAMS, link.init(PARAMS), PARAMS, inputs=X, targets=Y)
     assert_close(updates, optax.tree.add(PARAMS, jax.grad(penalty)(PARAMS)))
 
 
@@ -57,6 +74,38 @@ def test_the_jacobian_gradient_reaches_unselected_leaves():
     link, zeros = jaxreg.add_jacobian_penalty(mlp, 1.0, where="0/*"), optax.tree.zeros_like(PARAMS)
     updates, _ = link.update(zeros, link.init(PARAMS), PARAMS, inputs=X)
     assert (updates[1]["kernel"] != 0).all()
+
+
+def test_a_link_draws_new_probes_at_each_step_and_they_average_out():
+    link, zeros = (
+        jaxreg.add_jacobian_penalty(mlp, 1.0, probes=1, key=0),
+        optax.tree.zeros_like(PARAMS),
+    )
+
+    def step(state, _):
+        updates, state = link.update(zeros, state, PARAMS, inputs=X)
+        return state, updates[0]["kernel"]
+
+    _, draws = jax.lax.scan(step, link.init(PARAMS), length=2000)
+    exact = jax.grad(lambda p: brute_force_norms(mlp, p, X).mean())(PARAMS)[0]["kernel"]
+    errors = draws.std(axis=0) / 2000**0.5
+    assert (jnp.abs(draws.mean(axis=0) - exact) < 4.5 * errors).all()
+    assert errors.max() < 0.05 * jnp.abs(exact).max()
+
+
+def test_fit_hands_the_targets_to_a_link():
+    def loss(params, batch, key=None):
+        return jnp.mean((mlp(params, batch[0]) - batch[1]) ** 2)
+
+    def penalized(params, batch, key):
+        return loss(params, batch) + jaxreg.loss_gradient_penalty(mlp, params, *batch, 0.01)
+
+    linked = optax.chain(jaxreg.add_loss_gradient_penalty(mlp, 0.01), optax.sgd(0.1))
+    results = (
+        jaxreg.fit(function, PARAMS, optimizer, (X, Y), key=0, steps=5, batch_size=4).params
+        for function, optimizer in [(loss, linked), (penalized, optax.sgd(0.1))]
+    )
+    assert_close(*results)
 
 
 def test_gradient_noise_has_the_scheduled_variance():
@@ -142,12 +191,20 @@ def test_missing_arguments_are_named():
     link = jaxreg.add_jacobian_penalty(mlp, 0.1)
     with pytest.raises(ValueError, match="inputs=batch_inputs"):
         link.update(PARAMS, link.init(PARAMS), PARAMS)
+    with pytest.raises(ValueError, match="targets=batch_targets"):
+        jaxreg.add_gauss_newton_penalty(mlp, 0.1).update(PARAMS, (), PARAMS, inputs=X)
+    with pytest.raises(ValueError, match="pass key="):
+        jaxreg.add_jacobian_penalty(mlp, 0.1, probes=1)
     with pytest.raises(ValueError, match="where="):
         optax.masked(link, [True, False]).init(PARAMS)
 
 
 def noisy_adam(key):
-    return optax.chain(jaxreg.add_gradient_noise(0.1, key=key), FACTORIES["prox_adam"](0.1, None))
+    return optax.chain(
+        jaxreg.add_jacobian_penalty(mlp, 0.1, probes=1, key=key),
+        jaxreg.add_gradient_noise(0.1, key=key),
+        FACTORIES["prox_adam"](0.1, None),
+    )
 
 
 def through_flax(saved, blank, folder):
@@ -176,16 +233,18 @@ def test_a_state_in_format_1_opens_and_goes_on():
         "0": {"count": count, "key_data": np.array([1, 2, 3, 4], np.uint32)},
         "1": {"count": count, "moments": {"mu": w, "nu": {"w": w["w"] ** 2}}},
         "2": {"count": count, "moments": {"trace": w}},
+        "3": {"count": count, "key_data": np.array([5, 6, 7, 8], np.uint32)},
     }
     penalty = jaxreg.l1(0.1)
     optimizer = optax.chain(
         jaxreg.add_gradient_noise(1.0, key=0),
         jaxreg.prox_adam(0.1, penalty),
         jaxreg.prox_sgd(0.1, penalty, momentum=0.5),
+        jaxreg.add_jacobian_penalty(lambda p, x: x * p["w"], 1.0, probes=1, key=0),
     )
     state = flax.serialization.from_state_dict(optimizer.init(w), stored)
     assert_equal(state, stored)
-    assert [link.count for link in optimizer.update(w, state, w)[1]] == [3, 3, 3]
+    assert [link.count for link in optimizer.update(w, state, w, inputs=Y)[1]] == [3] * 4
 
     path = np.frombuffer(hashlib.blake2b(b"('w',)", digest_size=16).digest(), "<u4")
     key = jax.random.wrap_key_data(np.uint32([1, 2, 3, 4 ^ 3]) ^ path, impl="threefry4x32")
