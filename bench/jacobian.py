@@ -156,7 +156,8 @@ def growth():
     images = functools.partial(network, "CNN", CNN())
     for title, small, big in [
         ("MLP, batch", *(perceptron(784, 512, 512, 10, batch=n) for n in (128, 1280))),
-        ("MLP, depth", *(perceptron(*[256] * n, 10, batch=128) for n in (10, 100))),
+        # The passes for the outputs cross 10 and 100 square layers.
+        ("MLP, depth", *(perceptron(*[256] * n, 10, batch=128) for n in (12, 102))),
         ("CNN, batch", *(images(normal(n, 28, 28, 1)) for n in (64, 640))),
         ("transformer, batch", *(network("", Transformer(), tokens(n, 32)) for n in (16, 160))),
         ("transformer, depth", *(network("", Transformer(n), tokens(16, 32)) for n in (2, 20))),

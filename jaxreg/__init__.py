@@ -40,7 +40,7 @@ from jaxreg.transforms import (
     prox_sgd,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Configuration",

@@ -48,6 +48,13 @@ def mean_in_chunks(
     return sum_in_turn(share, (chunks, jnp.arange(count * size).reshape(size, count).T))
 
 
+def chunk_size(length: int, limit: int) -> int:
+    """At most `limit`: a divisor of `length` if one is near, or else one that pads it little."""
+    limit = min(max(limit, 1), length)
+    even = -(-length // -(-length // limit))
+    return next((size for size in range(limit, limit // 2, -1) if length % size == 0), even)
+
+
 def map_in_turn(function: Callable[[PyTree], PyTree], items: PyTree) -> PyTree:
     return jax.lax.map(jax.checkpoint(function, prevent_cse=False), items)
 
@@ -122,11 +129,7 @@ def _dealt(items: PyTree, length: int, limit: int, devices: int) -> PyTree:
 
     They are dealt out like cards, so that each chunk of a sharded batch lies on all devices.
     """
-    limit, share = max(limit, 1), -(-length // devices)
-    even = -(-share // -(-share // limit))
-    size = devices * next(
-        (size for size in range(limit, limit // 2, -1) if share % size == 0), even
-    )
+    size = devices * chunk_size(-(-length // devices), limit)
 
     def deal(x: jax.Array) -> jax.Array:
         padded = jnp.concatenate([x, jnp.repeat(x[-1:], -length % size, 0)]) if length % size else x

@@ -1,11 +1,15 @@
 """How many backward passes run at once, so that memory stays bounded."""
 
+import math
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
+from jaxreg._core.chunks import chunk_size
 from jaxreg._core.program import Op, Value
 from jaxreg.jacobian.primitives import CONTROL_FLOW, ELEMENTWISE, RELABELLING
+from jaxreg.jacobian.products import LEFT, RIGHT
 from jaxreg.jacobian.pullback import Pullback
 
 # On CPU, chunks of a few tens of megabytes are the quickest: larger ones are allocated afresh
@@ -14,6 +18,8 @@ CHUNK_ELEMENTS = {"cpu": 12 * 2**20, "other": 2**28}
 # Directions share a forward pass, examples share matrix products: keep some of both.
 _FEWEST_EXAMPLES = 8
 _FEWEST_DIRECTIONS = 32
+# With fewer rows than this, a product spends its time on reading the weights.
+_FEWEST_ROWS = 48
 
 
 class Schedule(NamedTuple):
@@ -39,8 +45,17 @@ class Schedule(NamedTuple):
         chunks = -(-pullback.directions // most)
         directions = -(-pullback.directions // chunks)
         each = per_example + directions * per_pass
-        examples = min(batch, max(1, budget // each))
+        worthwhile = min(int(_FEWEST_ROWS / _positions(pullback)), 32 * weight_size // each)
+        examples = chunk_size(batch, max(budget // each, worthwhile))
         return cls(directions, examples, examples * each)
+
+
+def _positions(pullback: Pullback) -> float:
+    """At how many positions of an example the average element of a weight matrix is used."""
+    products = [piece.factored.products for piece in pullback.pieces() if piece.factored]
+    matrices = [x for x in products if not (x.has_index(LEFT) or x.has_index(RIGHT))]
+    sizes = [math.prod(span.size for span in x.layout) for x in matrices]
+    return float(np.average([x.positions for x in matrices], weights=sizes)) if sizes else math.inf
 
 
 def _footprints(pullback: Pullback, weights: int) -> tuple[int, int]:
@@ -63,7 +78,8 @@ def _footprints(pullback: Pullback, weights: int) -> tuple[int, int]:
     for op in program.ops:
         count(op, 1, None)
     for piece in pullback.pieces():
-        held[True] += 2 * piece.cost.elements // pullback.directions
-        for varies, size in piece.factored.factor_sizes() if piece.factored else ():
-            held[varies] += size
+        if piece.factored:
+            held[True] += 2 * piece.cost.elements // pullback.directions
+            for varies, size in piece.factored.factor_sizes():
+                held[varies] += size
     return held[False], held[True]

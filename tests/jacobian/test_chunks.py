@@ -76,6 +76,11 @@ def test_dense_gradients_are_never_formed(classes):
     assert gradient_bytes(mlp, init_mlp(784, 512, 512, classes), normal(128, 784)) < 64e6
 
 
+def test_a_deep_narrow_network_is_not_cut_into_slivers():
+    routes = jaxreg.jacobian_routes(mlp, init_mlp(*[256] * 60, 10), normal(128, 256))
+    assert 1 < routes.chunks <= 4
+
+
 def test_the_general_route_and_many_outputs_stay_bounded():
     # Formed at once, the per-example Jacobians would take 128 GB.
     problem = lambda w, x: x @ jnp.tanh(w), normal(250, 1000), normal(128, 250)
