@@ -1,5 +1,6 @@
 """64 configurations of 1,000 AdamW steps on a digits MLP."""
 
+import dataclasses
 import functools
 
 import jax
@@ -9,7 +10,8 @@ import optax
 
 import jaxreg
 from bench.harness import Comparison, Contender, eager, jitted
-from bench.problems import classification_loss, digits, init_mlp, normal
+from bench.models import CNN
+from bench.problems import classification_loss, cross_entropy, digits, init_mlp, normal
 
 STEPS, BATCH = 1000, 64
 GRID = jaxreg.grid(rate=np.geomspace(1e-3, 3e-2, 8), decay=np.geomspace(1e-4, 1, 8))
@@ -96,4 +98,33 @@ def single_fits():
         )
 
 
-ROWS = {"fit": single_fits, "sweep-cold": cold, "sweep-warm": warm}
+def convolutional_fit():
+    model, data = CNN(), (normal(64, 28, 28, 1), jnp.arange(64) % 10)
+    params, optimizer = model.init(jax.random.key(0), data[0]), optax.sgd(0.01)
+
+    def loss(params, batch, key=None):
+        return cross_entropy(model.apply(params, batch[0]), batch[1]).mean()
+
+    def fit(links):
+        chain = optax.chain(*links, optimizer)
+        return lambda: jaxreg.fit(loss, params, chain, data, key=0, steps=10).params
+
+    @jax.jit
+    def step(params, data):
+        return optax.tree.add_scale(params, -0.01, jax.grad(loss)(params, data))
+
+    def in_scan(params, data):
+        return jax.lax.scan(lambda params, _: (step(params, data), None), params, length=10)[0]
+
+    loop = eager("Python loop of jitted steps", lambda: functools.reduce(step, [data] * 10, params))
+    peers = [(loop, None), (jitted("jit(scan)", in_scan, params, data), None)]
+    plain = eager("jaxreg", fit([]))
+    yield Comparison("fit, 10 steps, CNN, batch 64", plain, peers)
+    link = jaxreg.add_jacobian_penalty(model.apply, 1e-4, probes=1, key=0)
+    title = "The same with add_jacobian_penalty, probes=1"
+    yield Comparison(
+        title, eager("with", fit([link])), [(dataclasses.replace(plain, name="without"), None)]
+    )
+
+
+ROWS = {"fit": single_fits, "fit-cnn": convolutional_fit, "sweep-cold": cold, "sweep-warm": warm}

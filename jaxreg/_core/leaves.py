@@ -79,9 +79,9 @@ class Leaves:
             raise ValueError(f"{name} must be a tree like params: it has {theirs}, not {ours}")
         return other.values
 
-    def gradient(self, function: Callable[[PyTree], jax.Array]) -> tuple[jax.Array, list[Any]]:
-        """A function of the tree, and its gradient for each trainable leaf."""
-        return jax.value_and_grad(lambda new: function(self.replace(self.trainable, new)))(
+    def gradient(self, function: Callable[[PyTree], jax.Array]) -> list[Any]:
+        """The gradient of a function of the tree, for each trainable leaf."""
+        return jax.grad(lambda new: function(self.replace(self.trainable, new)))(
             self.pick(self.trainable)
         )
 

@@ -223,7 +223,7 @@ class Program:
         return sum(n * value.size for op, n in self.all_ops() for value in op.outputs)
 
     def run(self, arguments: Sequence[Any], interpreter: "Interpreter | None" = None) -> list[Any]:
-        apply, finish = interpreter or _PLAIN
+        apply, finish = interpreter or Interpreter()
         known = dict(zip(self.inputs, arguments, strict=True))
 
         def read(values: Sequence[Value]) -> list[Any]:
@@ -244,11 +244,8 @@ class Interpreter(NamedTuple):
     `apply` may hold values in a form of its own, which `finish` turns into arrays of their type.
     """
 
-    apply: Apply
-    finish: Callable[[Any, Value], Any]
-
-
-_PLAIN = Interpreter(Op.apply, lambda array, value: array)
+    apply: Apply = Op.apply
+    finish: Callable[[Any, Value], Any] = lambda array, value: array
 
 
 def trace(

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxreg._core.convolutions import kernel_gradient
 from jaxreg._core.dtypes import is_float, total
 from jaxreg._core.leaves import Mask
 from jaxreg._core.program import Op, Program, Value
 from jaxreg._core.sharding import replicated
-from jaxreg.jacobian.convolutions import kernel_gradient
 from jaxreg.jacobian.gram import Cost, Factored, Pairing
 from jaxreg.jacobian.parts import Part, formed
 from jaxreg.jacobian.products import Products

@@ -5,7 +5,8 @@ from typing import Literal, NamedTuple
 import jax
 
 from jaxreg._core.arguments import count
-from jaxreg._core.compiled import compiled
+from jaxreg._core.compiled import Packed, compiled
+from jaxreg._core.convolutions import with_quick_convolutions
 from jaxreg._core.data import as_arrays, example_count
 from jaxreg._core.dtypes import cast_like, is_array
 from jaxreg._core.keys import Stream, stream
@@ -77,9 +78,8 @@ class Quantity(NamedTuple):
         jacobian = Jacobian(apply_fn, params, inputs, selected, of_inputs=kind == "inputs")
         if kind != "gauss-newton":
             return jacobian, None
-        return jacobian, LossSurface(
-            loss, apply_fn(params, inputs), targets, jacobian.batch
-        ).curvature
+        outputs = with_quick_convolutions(lambda _: Packed.of(apply_fn(params, inputs)))(())
+        return jacobian, LossSurface(loss, outputs.unpack(), targets, jacobian.batch).curvature
 
 
 def probe_count(probes: int | None, key: Key | None) -> int | None:

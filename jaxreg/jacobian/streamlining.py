@@ -14,10 +14,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxreg._core.dtypes import is_float
+from jaxreg._core.convolutions import apply_quickly
 from jaxreg._core.program import Interpreter, Op, Value, trace
 from jaxreg._core.types import PyTree
-from jaxreg.jacobian.convolutions import convolve_on_cpu
 from jaxreg.jacobian.primitives import ELEMENTWISE, REDUCTIONS
 
 
@@ -126,11 +125,7 @@ def _gram_jvp(product: Callable[..., jax.Array], primals: Any, tangents: Any) ->
 
 
 def _convolution(op: Op, *operands: Any) -> Any:
-    image, kernel = map(_in_shape, operands, op.inputs)
-    is_plain = op.params["batch_group_count"] == 1 and image.dtype == op.outputs[0].aval.dtype
-    if is_plain and is_float(image) and jax.default_backend() == "cpu":
-        return convolve_on_cpu(op, image, kernel)
-    return _bind(op, image, kernel)
+    return apply_quickly(op, list(map(_in_shape, operands, op.inputs)))[0]
 
 
 _REWRITES: dict[str, Callable[..., Any]] = {

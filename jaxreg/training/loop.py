@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxreg._core.compiled import Packed
+from jaxreg._core.convolutions import with_quick_convolutions
 from jaxreg._core.dtypes import cast_like, widen
 from jaxreg._core.leaves import Leaves, pick, put
 from jaxreg._core.types import LossFn, PyTree
@@ -30,7 +31,12 @@ class Trainer:
         batch, position = self.batches.take(state.position)
         key = jax.random.fold_in(self.key, state.step)
         leaves = Leaves.of(state.params)
-        loss, gradients = leaves.gradient(lambda params: self._loss(params, batch, key))
+
+        def loss_of(weights: list[jax.Array]) -> jax.Array:
+            return self._loss(leaves.replace(leaves.trainable, weights), batch, key)
+
+        function = jax.value_and_grad(with_quick_convolutions(loss_of))
+        loss, gradients = function(leaves.pick(leaves.trainable))
         params, optimizer_state = self._update(leaves, gradients, state, loss, batch)
         state = FitState(params, optimizer_state, state.step + 1, position, state.diverged, None)
         return Packed.of(state), cast_like(loss, 0.0)

@@ -177,7 +177,7 @@ def _gradients(
         lambda x: vary_like(x, updates) if is_array(x) else x, leaves.pick(leaves.trainable)
     )
     local = Leaves.of(leaves.replace(leaves.trainable, own))
-    gradients = local.gradient(lambda params: penalty(params, axis_name=axis_name))[1]
+    gradients = local.gradient(lambda params: penalty(params, axis_name=axis_name))
     # A device's own copy of the parameters has only got that device's share of the mean.
     shares = tuple(varying_axes(own).intersection(jax.tree.leaves(axis_name)))
     return jax.lax.psum(gradients, shares) if shares else gradients

@@ -29,7 +29,7 @@ def add_penalty(penalty: Penalty) -> optax.GradientTransformationExtraArgs:
 
     def update(updates: PyTree, state: Any, params: PyTree = None, **_: Any) -> tuple[PyTree, Any]:
         leaves = required_params("add_penalty", params)
-        return add_gradients(updates, leaves, leaves.gradient(penalty.value)[1]), state
+        return add_gradients(updates, leaves, leaves.gradient(penalty.value)), state
 
     return optax.GradientTransformationExtraArgs(init, update)
 

@@ -239,3 +239,15 @@ def test_narrow_parameters_keep_their_dtype():
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         fit(**options)
+
+
+def test_a_convolutional_network_trains_as_in_a_plain_loop():
+    layers = [nn.Conv(4, (3, 2), 2), nn.tanh, nn.Conv(4, (2, 2), feature_group_count=4), nn.tanh]
+    model, x = nn.Sequential([*layers, nn.ConvTranspose(2, (3, 3), (2, 2))]), normal(3, 6, 6, 2)
+    params, optimizer = model.init(jax.random.key(0), x), optax.sgd(0.1)
+
+    def loss(params, batch, key=None):
+        return jnp.mean((model.apply(params, batch[0]) - batch[1]) ** 2)
+
+    fitted = jaxreg.fit(loss, params, optimizer, (x, x), key=0, steps=3).params
+    assert_close(fitted, descend(optimizer, lambda p: loss(p, (x, x)), params, 3))

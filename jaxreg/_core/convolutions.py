@@ -7,14 +7,16 @@ output is larger than the image.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg._core.program import Op
+from jaxreg._core.dtypes import is_float
+from jaxreg._core.program import Interpreter, Op, trace
+from jaxreg._core.types import PyTree
 
 Axes = tuple[int, ...]
 _USUAL = "NHWC", "HWIO", "NHWC"
@@ -94,8 +96,31 @@ def kernel_gradient(op: Op, image: jax.Array, cotangent: jax.Array) -> jax.Array
     return result.transpose(np.argsort([*spec[2:], *spec[:2]])).astype(op.outputs[0].aval.dtype)
 
 
-def convolve_on_cpu(op: Op, image: jax.Array, kernel: jax.Array) -> jax.Array:
-    """`op.apply`, for an operation with no batch groups."""
+def with_quick_convolutions(function: Callable[[PyTree], PyTree]) -> Callable[[PyTree], PyTree]:
+    """`function` of a tree of arrays, in a form whose gradient stays quick inside a loop."""
+
+    def run(argument: PyTree) -> PyTree:
+        program, structure = trace(function, argument, opened=("jit",))
+        results = program.run(jax.tree.leaves(argument), Interpreter(apply_quickly))
+        return structure.unflatten(map(jnp.asarray, results))
+
+    return run if jax.default_backend() == "cpu" else function
+
+
+def apply_quickly(op: Op, operands: Sequence[Any]) -> list[Any]:
+    """`op.apply(operands)`."""
+    if op.name == "conv_general_dilated" and jax.default_backend() == "cpu":
+        types = [value.aval for value in (*op.inputs, *op.outputs)]
+        is_plain = all(
+            is_float(x) and x.dtype == types[0].dtype and x.size and not any(x.sharding.spec)
+            for x in types
+        )
+        if is_plain and op.params["batch_group_count"] == 1:
+            return [_convolve_on_cpu(op, *map(jnp.asarray, operands))]
+    return op.apply(operands)
+
+
+def _convolve_on_cpu(op: Op, image: jax.Array, kernel: jax.Array) -> jax.Array:
     numbers, geometry = op.params["dimension_numbers"], Geometry.of(op)
     usual = _layouts(image.ndim, _USUAL)
     image = _rearranged(image, numbers.lhs_spec, usual.lhs_spec)
