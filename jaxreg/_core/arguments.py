@@ -20,17 +20,28 @@ def nonnegative(name: str, value: Any) -> Number:
 
 def nonnegative_array(name: str, value: Any) -> Any:
     """Finite numbers that are at least 0, in any shape."""
-    return _checked(name, value, "finite and at least 0", lambda x: (x >= 0) & (x < math.inf))
+    return checked(name, value, "finite and at least 0", lambda x: (x >= 0) & (x < math.inf))
+
+
+def limit(name: str, value: Any) -> Number:
+    """A scalar that is at least 0, and may be infinite."""
+    return _scalar(name, checked(name, value, "at least 0", lambda x: x >= 0))
+
+
+def above(name: str, value: Any, bound: float) -> Number:
+    """A finite scalar that is greater than `bound`."""
+    requirement = f"finite and greater than {bound}"
+    return _scalar(name, checked(name, value, requirement, lambda x: (x > bound) & (x < math.inf)))
 
 
 def fraction(name: str, value: Any) -> Number:
     """A scalar in [0, 1]."""
-    return _scalar(name, _checked(name, value, "in [0, 1]", lambda x: (x >= 0) & (x <= 1)))
+    return _scalar(name, checked(name, value, "in [0, 1]", lambda x: (x >= 0) & (x <= 1)))
 
 
 def decay_rate(name: str, value: Any) -> Number:
     """A scalar in [0, 1)."""
-    return _scalar(name, _checked(name, value, "in [0, 1)", lambda x: (x >= 0) & (x < 1)))
+    return _scalar(name, checked(name, value, "in [0, 1)", lambda x: (x >= 0) & (x < 1)))
 
 
 def count(name: str, value: Any, minimum: int = 1) -> int:
@@ -55,7 +66,8 @@ def taint(x: jax.Array, number: jax.Array) -> jax.Array:
     return x * (1 + 0 * number)
 
 
-def _checked(name: str, value: Any, requirement: str, is_valid: Callable[[Any], Any]) -> Any:
+def checked(name: str, value: Any, requirement: str, is_valid: Callable[[Any], Any]) -> Any:
+    """Numbers in any shape, for which `is_valid` holds."""
     if isinstance(value, jax.core.Tracer):
         traced = widen(value)
         # A product, because a select would give the bad lane a gradient of 0.

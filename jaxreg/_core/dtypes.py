@@ -34,3 +34,8 @@ def total(terms: list[jax.Array]) -> jax.Array:
     """The sum of arrays, in the widest of their dtypes."""
     dtype = np.result_type(np.float32, *map(wide_dtype, terms))
     return sum((term.astype(dtype) for term in terms), jnp.zeros((), dtype))
+
+
+def root(x: jax.Array) -> jax.Array:
+    """A square root whose gradient at 0 is finite, so that training can be differentiated."""
+    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))

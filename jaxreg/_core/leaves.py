@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +24,11 @@ class Place(NamedTuple):
     @property
     def path(self) -> str:
         return "/".join(self.names)
+
+    def prefix_in(self, paths: Container[tuple[str, ...]]) -> tuple[str, ...] | None:
+        """The one of `paths` that leads to this leaf or to a subtree that holds it."""
+        prefixes = (self.names[:depth] for depth in range(len(self.names) + 1))
+        return next((prefix for prefix in prefixes if prefix in paths), None)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,6 +20,8 @@ _PATHS_SHOWN = 40
 class Selection(abc.ABC):
     """A hashable form of `where=`."""
 
+    advice = ""  # For when it selects nothing.
+
     @abc.abstractmethod
     def matches(self, leaves: Leaves) -> list[bool]:
         """One answer for each trainable leaf."""
@@ -29,7 +31,7 @@ class Selection(abc.ABC):
         matches = self.matches(leaves)
         # A tree without leaves is what optax.masked and tree_map_params hand to `init`.
         if leaves.values and not any(matches):
-            raise ValueError(f"where={self!r} selects no leaf. {_describe(leaves)}")
+            raise ValueError(f"where={self!r} selects no leaf. {self.advice}{_describe(leaves)}")
         return tuple(put(leaves.trainable, leaves.trainable, matches))
 
 
@@ -112,8 +114,7 @@ class _Prefixes(Selection):
     def matches(self, leaves: Leaves) -> list[bool]:
         flags, matches = dict(self.flags), []
         for place in pick(leaves.places, leaves.trainable):
-            prefixes = (place.names[:depth] for depth in range(len(place.names) + 1))
-            prefix = next((prefix for prefix in prefixes if prefix in flags), None)
+            prefix = place.prefix_in(flags)
             if prefix is None:
                 raise ValueError(
                     f"where= is a tree of bools with no entry for {place.path!r}. "

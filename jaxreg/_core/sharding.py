@@ -25,6 +25,12 @@ def replicated(array: jax.Array) -> jax.Array:
     return array if sharding is None else jax.sharding.reshard(array, sharding.update(spec=jax.P()))
 
 
+def sharded_like(array: jax.Array, reference: jax.Array) -> jax.Array:
+    """The inverse of `replicated`."""
+    sharding = explicit_sharding(reference)
+    return array if sharding is None else jax.sharding.reshard(array, sharding)
+
+
 def with_rows(array: jax.Array, rows: int) -> Any:
     """The type of `array` with another length on axis 0, which is then not sharded."""
     aval = jax.typeof(array)

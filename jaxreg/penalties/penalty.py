@@ -8,11 +8,13 @@ import numpy as np
 
 from jaxreg._core.arguments import nonnegative_array
 from jaxreg._core.data import as_arrays
-from jaxreg._core.dtypes import cast_like, is_array, total, widen
-from jaxreg._core.leaves import Leaves, pick
-from jaxreg._core.selection import Selection
-from jaxreg._core.types import PyTree
-from jaxreg.penalties.terms import Term, prox_of_sum
+from jaxreg._core.dtypes import cast_like, is_array, wide_dtype, widen
+from jaxreg._core.leaves import Leaves, Mask, pick
+from jaxreg._core.selection import Selection, Where, as_selection
+from jaxreg._core.types import Number, PyTree
+from jaxreg.penalties.binding import Binding, require_exact_prox
+from jaxreg.penalties.settings import Schedule, fitting
+from jaxreg.penalties.term import Arrays, Term
 
 
 @jax.tree_util.register_dataclass
@@ -20,7 +22,8 @@ from jaxreg.penalties.terms import Term, prox_of_sum
 class Penalty:
     """A function of the parameters with an exact proximal step. Add penalties with `+`.
 
-    It is an immutable pytree whose leaves are its strengths.
+    It is an immutable pytree whose leaves are its numbers. A constraint is a penalty that is 0
+    where it holds and infinite elsewhere, so that its prox is the projection.
     """
 
     terms: tuple[Term, ...]
@@ -29,9 +32,8 @@ class Penalty:
     def value(self, params: PyTree) -> jax.Array:
         """The penalty, as a scalar of at least float32."""
         leaves = Leaves.of(as_arrays(params, "params"))
-        terms = self.terms_by_leaf(leaves)
-        mask = tuple(map(bool, terms))
-        return _value(pick(terms, mask), leaves.pick(mask))
+        binding = bind(self, leaves)
+        return _value(binding, leaves.pick(binding.selected))
 
     def prox(self, params: PyTree, step: PyTree) -> PyTree:
         """argmin_v Σ (v - params)² / (2·step) + value(v).
@@ -39,15 +41,22 @@ class Penalty:
         `step` is a scalar, or a tree like `params` that gives each coordinate its own step.
         """
         leaves = Leaves.of(as_arrays(params, "params"))
-        terms = self.terms_by_leaf(leaves)
-        mask = tuple(map(bool, terms))
-        steps = _steps(leaves, mask, as_arrays(step, "step"))
-        return leaves.replace(mask, _prox(pick(terms, mask), leaves.pick(mask), steps))
+        binding = bind(self, leaves)
+        binding.require_prox(leaves)
+        steps = _steps(binding, leaves, as_arrays(step, "step"))
+        return leaves.replace(
+            binding.selected, _prox(binding, leaves.pick(binding.selected), steps)
+        )
 
-    def terms_by_leaf(self, leaves: Leaves) -> list[list[Term]]:
-        """For each leaf, the terms that select it."""
-        masks = [selection.mask(leaves) for selection in self.selections]
-        return [pick(self.terms, chosen) for chosen in zip(*masks, strict=True)]
+    def at(self, step: Number) -> "Penalty":
+        """The penalty with its schedules evaluated after `step` steps.
+
+        >>> jaxreg.l1(optax.linear_schedule(0.0, 1.0, 100)).at(25)
+        l1(0.25, where=None)
+        """
+        return jax.tree.map(
+            lambda x: x.function(step) if _is_schedule(x) else x, self, is_leaf=_is_schedule
+        )
 
     def __add__(self, other: "Penalty") -> "Penalty":
         if not isinstance(other, Penalty):
@@ -59,10 +68,26 @@ class Penalty:
         return self if isinstance(other, int) and other == 0 else NotImplemented
 
     def __repr__(self) -> str:
-        return " + ".join(
-            f"{type(term).__name__.lower()}({term.strength}, where={selection!r})"
-            for term, selection in zip(self.terms, self.selections, strict=True)
-        )
+        return " + ".join(map(_describe, self.terms, self.selections))
+
+
+def single(term: Term, where: Where) -> Penalty:
+    return Penalty((term,), (as_selection(where),))
+
+
+def bind(penalty: Penalty, leaves: Leaves) -> Binding:
+    """Match the terms to `leaves`. Raises if a selection is empty or a setting does not fit."""
+    if is_scheduled(penalty):
+        raise ValueError(f"{penalty!r} has a schedule, so it needs the step: use penalty.at(step)")
+    return Binding.of(penalty.terms, masks(penalty, leaves), leaves)
+
+
+def masks(penalty: Penalty, leaves: Leaves) -> list[Mask]:
+    return [selection.mask(leaves) for selection in penalty.selections]
+
+
+def is_scheduled(penalty: Penalty) -> bool:
+    return any(_is_schedule(x) for term in penalty.terms for x in vars(term).values())
 
 
 def require_penalty(penalty: Any) -> None:
@@ -70,25 +95,60 @@ def require_penalty(penalty: Any) -> None:
         raise ValueError(f"penalty must be a Penalty such as jaxreg.l1(1e-4), got {penalty!r}")
 
 
-@jax.jit
-def _value(terms: list[list[Term]], arrays: list[jax.Array]) -> jax.Array:
-    return total([t.value(widen(w)) for own, w in zip(terms, arrays, strict=True) for t in own])
+def require_prox(penalty: Any) -> None:
+    """Raise for what has no exact prox on any tree. Other overlaps show when it is bound."""
+    require_penalty(penalty)
+
+    def shared(i: int, j: int) -> str | None:
+        a, b = penalty.selections[i], penalty.selections[j]
+        return "the same leaves" if a == b or as_selection(None) in (a, b) else None
+
+    require_exact_prox(penalty.terms, shared)
+
+
+_value = jax.jit(Binding.value)
 
 
 @jax.jit
-def _prox(terms: list[list[Term]], arrays: list[jax.Array], steps: list[Any]) -> list[jax.Array]:
-    return [
-        cast_like(prox_of_sum(own, widen(w), cast_like(step, widen(w))), w)
-        for own, w, step in zip(terms, arrays, steps, strict=True)
-    ]
+def _prox(binding: Binding, params: Arrays, steps: Any) -> Arrays:
+    ws = list(map(widen, params))
+    if isinstance(steps, list):
+        steps = list(map(cast_like, steps, ws))
+    else:
+        shared = {dtype: steps.astype(dtype) for dtype in map(wide_dtype, ws)}
+        steps = [shared[w.dtype] for w in ws]
+    return list(map(cast_like, binding.prox(ws, steps), params))
 
 
-def _steps(leaves: Leaves, mask: tuple[bool, ...], step: PyTree) -> list[Any]:
+def _steps(binding: Binding, leaves: Leaves, step: PyTree) -> Any:
+    """One scalar, or a list with an array for each selected leaf."""
     if isinstance(step, int) or (is_array(step) and step.ndim == 0):
-        return [nonnegative_array("step", step)] * sum(mask)
-    steps = [nonnegative_array("step", each) for each in pick(leaves.aligned(step, "step"), mask)]
-    for each, w, place in zip(steps, leaves.pick(mask), pick(leaves.places, mask), strict=True):
-        sizes = zip(each.shape[::-1], np.shape(w)[::-1], strict=False)
-        if each.ndim > np.ndim(w) or any(ours not in (1, theirs) for ours, theirs in sizes):
-            raise ValueError(f"step has shape {each.shape} at {place.path!r}, not {np.shape(w)}")
+        return nonnegative_array("step", step)
+    given, places, ws = (
+        pick(each, binding.selected)
+        for each in (leaves.aligned(step, "step"), leaves.places, leaves.values)
+    )
+    steps = [
+        fitting("step", nonnegative_array("step", each), place, w)
+        for each, place, w in zip(given, places, ws, strict=True)
+    ]
+    for term, mask in zip(binding.terms, binding.masks, strict=True):
+        if term.takes_one_step and any(np.size(each) > 1 for each in pick(steps, mask)):
+            raise ValueError(
+                f"{term.name} has no exact prox under a step for each coordinate; "
+                "give one step for each leaf"
+            )
     return steps
+
+
+def _is_schedule(value: Any) -> bool:
+    return isinstance(value, Schedule)
+
+
+def _describe(term: Term, selection: Selection) -> str:
+    shown = [
+        str(value) if name in ("strength", "radius") else f"{name}={value}"
+        for name, value in vars(term).items()
+        if value is not None and not callable(value)
+    ]
+    return f"{term.name}({', '.join([*shown, f'where={selection!r}'])})"

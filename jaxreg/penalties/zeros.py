@@ -17,11 +17,11 @@ def sparsity(params: PyTree, *, where: Where = None) -> jax.Array:
     0.5
     """
     leaves = Leaves.of(as_arrays(params, "params"))
-    return _fraction_of_zeros(leaves.pick(as_selection(where).mask(leaves)))
+    return fraction_of_zeros(leaves.pick(as_selection(where).mask(leaves)))
 
 
 @jax.jit
-def _fraction_of_zeros(arrays: list[jax.Array]) -> jax.Array:
+def fraction_of_zeros(arrays: list[jax.Array]) -> jax.Array:
     # Counted in integers: a float32 sum of ones stops growing at 2²⁴.
     zeros = [jnp.where(jnp.isnan(w).any(), jnp.nan, jnp.count_nonzero(w == 0)) for w in arrays]
     # Hidden from XLA, which would multiply by a rounded reciprocal and could exceed 1.

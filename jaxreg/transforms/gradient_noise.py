@@ -13,6 +13,7 @@ from jaxreg._core.leaves import Leaves
 from jaxreg._core.selection import Where, as_selection
 from jaxreg._core.types import Key, Number, PyTree
 from jaxreg.noise.draws import add_noise
+from jaxreg.transforms.injection import injectable
 
 
 class GradientNoiseState(NamedTuple):
@@ -22,6 +23,7 @@ class GradientNoiseState(NamedTuple):
     key_data: jax.Array
 
 
+@injectable
 def add_gradient_noise(
     variance: Number, *, key: Key, decay: Number = 0.0, where: Where = None
 ) -> optax.GradientTransformationExtraArgs:

@@ -23,6 +23,7 @@ from jaxreg.jacobian import (
 )
 from jaxreg.jacobian.losses import Loss
 from jaxreg.jacobian.quantities import probe_count
+from jaxreg.transforms.injection import injectable
 from jaxreg.transforms.penalty_gradients import add_gradients
 from jaxreg.transforms.requirements import required_params
 
@@ -34,6 +35,7 @@ class ProbeState(NamedTuple):
     key_data: jax.Array
 
 
+@injectable
 def add_jacobian_penalty(
     apply_fn: ApplyFn,
     variance: Number,
@@ -58,6 +60,7 @@ def add_jacobian_penalty(
     return _link(jacobian_penalty, apply_fn, settings, where, axis_name, probes, key)
 
 
+@injectable
 def add_input_jacobian_penalty(
     apply_fn: ApplyFn,
     variance: Number,
@@ -77,6 +80,7 @@ def add_input_jacobian_penalty(
     return _link(input_jacobian_penalty, apply_fn, settings, where, axis_name, probes, key)
 
 
+@injectable
 def add_gauss_newton_penalty(
     apply_fn: ApplyFn,
     variance: Number,
@@ -98,6 +102,7 @@ def add_gauss_newton_penalty(
     return _link(gauss_newton_penalty, apply_fn, settings, where, axis_name, probes, key)
 
 
+@injectable
 def add_loss_gradient_penalty(
     apply_fn: ApplyFn,
     strength: Number,
@@ -197,8 +202,8 @@ def _batch(link: str, extra: dict[str, Any], names: list[str]) -> dict[str, PyTr
 def _require_function(name: str, value: Any, form: str) -> None:
     if not callable(value):
         raise ValueError(
-            f"{name} must be a function {form}, got {value!r}; "
-            f"with optax.inject_hyperparams, pass static_args={name!r}"
+            f"{name} must be a function {form}, got {value!r}; if optax.inject_hyperparams "
+            "wraps a factory of your own that takes it, name it in static_args"
         )
 
 

@@ -8,8 +8,9 @@ import optax
 from jaxreg._core.dtypes import cast_like
 from jaxreg._core.leaves import Leaves, pick
 from jaxreg._core.types import PyTree
-from jaxreg.penalties.penalty import Penalty, require_penalty
-from jaxreg.transforms.requirements import required_params
+from jaxreg.penalties.binding import gradient_refusal
+from jaxreg.penalties.penalty import Penalty, bind, require_penalty
+from jaxreg.transforms.requirements import now, required_params, schedule_state
 
 
 def add_penalty(penalty: Penalty) -> optax.GradientTransformationExtraArgs:
@@ -22,14 +23,18 @@ def add_penalty(penalty: Penalty) -> optax.GradientTransformationExtraArgs:
     [ 1. -2.]
     """
     require_penalty(penalty)
+    for term in penalty.terms:
+        if refusal := gradient_refusal(term):
+            raise ValueError(refusal)
 
-    def init(params: PyTree) -> optax.EmptyState:
-        penalty.terms_by_leaf(Leaves.of(params))  # A bad selection fails now.
-        return optax.EmptyState()
+    def init(params: PyTree) -> Any:
+        bind(penalty.at(0), Leaves.of(params))  # What is wrong fails now.
+        return schedule_state(penalty)
 
     def update(updates: PyTree, state: Any, params: PyTree = None, **_: Any) -> tuple[PyTree, Any]:
         leaves = required_params("add_penalty", params)
-        return add_gradients(updates, leaves, leaves.gradient(penalty.value)), state
+        current, state = now(penalty, state)
+        return add_gradients(updates, leaves, leaves.gradient(current.value)), state
 
     return optax.GradientTransformationExtraArgs(init, update)
 

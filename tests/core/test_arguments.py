@@ -61,7 +61,7 @@ def test_a_traced_bad_number_spoils_only_its_own_lane(name, use, strict):
     assert np.isnan(by_weights[1, :2]).all()
 
 
-@pytest.mark.parametrize("bad", ["0.1", None, True, lambda step: 0.1])
+@pytest.mark.parametrize("bad", ["0.1", None, True])
 def test_a_strength_must_be_a_number(bad):
     with pytest.raises(ValueError, match="strength must be a number"):
         jaxreg.l1(bad)

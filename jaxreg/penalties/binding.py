@@ -1,0 +1,162 @@
+"""A penalty's terms, matched to the leaves of one tree, and the rules for their sum."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg._core.arguments import taint
+from jaxreg._core.dtypes import cast_like, total, wide_dtype, widen
+from jaxreg._core.leaves import Leaves, Mask, pick, put
+from jaxreg.penalties.settings import ByPath
+from jaxreg.penalties.term import Arrays, Stage, Term
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Binding:
+    """Its methods take one array for each leaf in `selected`, and `masks` pick from those."""
+
+    terms: tuple[Term, ...]
+    masks: tuple[Mask, ...] = dataclasses.field(metadata={"static": True})
+    selected: Mask = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, terms: Sequence[Term], masks: Sequence[Mask], leaves: Leaves) -> "Binding":
+        selected = tuple(map(any, zip(*masks, strict=True)))
+        pairs = [(_on_leaves(t, m, leaves), m) for t, m in zip(terms, masks, strict=True) if any(m)]
+        pairs.sort(key=lambda pair: pair[0].stage)
+        own_masks = tuple(tuple(pick(mask, selected)) for _, mask in pairs)
+        return cls(tuple(term for term, _ in pairs), own_masks, selected)
+
+    def value(self, params: Arrays) -> jax.Array:
+        parts = []
+        for term, mask in self._pairs():
+            own = pick(params, mask)
+            if refusal := gradient_refusal(term):
+                advice = "To log its value inside a loss, pass jax.lax.stop_gradient(params)"
+                own = _without_gradient(f"{refusal}. {advice}", own)
+            if term.is_constraint:
+                violation = _violation(term, own)
+                parts.append(jnp.where(violation > _tolerance(own), jnp.inf, 0 * violation))
+            else:
+                parts += term.values(list(map(widen, own)))
+        return total(parts)
+
+    def prox(self, ws: Arrays, steps: Arrays) -> Arrays:
+        ws = list(map(taint, ws, steps))
+        for term, mask in self._pairs():
+            own = pick(steps, mask)
+            ws = put(ws, mask, term.proxes(pick(ws, mask), own))
+            if term.stage is Stage.MERGES:
+                steps = put(steps, mask, term.merged_steps(own))  # type: ignore[attr-defined]
+        return ws
+
+    def slopes(self, ws: Arrays) -> Arrays:
+        """For each leaf, the size of the penalty's own gradient."""
+        return [
+            sum((term.slope(w) for term in terms), cast_like(0, w))
+            for terms, w in zip(self.by_leaf(ws), ws, strict=True)
+        ]
+
+    def scales(self, scales: Arrays) -> Arrays:
+        """An adaptive optimizer's denominators, such that each term's prox is exact and safe."""
+        for term, mask in self._pairs():
+            scales = put(scales, mask, term.scales(pick(scales, mask)))
+        return scales
+
+    def outside(self, params: Arrays) -> list[Any]:
+        """For each leaf, whether it breaks a constraint that ties its entries together."""
+        flags: list[Any] = [False] * len(params)
+        for term, mask in self._pairs():
+            if term.is_constraint and not term.is_elementwise:
+                own = pick(params, mask)
+                flags = put(flags, mask, [_violation(term, own) > _tolerance(own)] * len(own))
+        return flags
+
+    def by_leaf(self, ws: Arrays) -> list[list[Term]]:
+        """For each leaf, the terms that select it, with their settings for that leaf."""
+        found: list[list[Term]] = [[] for _ in ws]
+        for term, mask in self._pairs():
+            for i, (terms, w) in enumerate(zip(pick(found, mask), pick(ws, mask), strict=True)):
+                terms.append(term.on_leaf(i, w))
+        return found
+
+    def require_prox(self, leaves: Leaves) -> None:
+        places = pick(leaves.places, self.selected)
+
+        def shared(i: int, j: int) -> str | None:
+            both = pick(places, list(map(min, self.masks[i], self.masks[j])))
+            return repr(both[0].path) if both else None
+
+        require_exact_prox(self.terms, shared)
+
+    def _pairs(self) -> Iterator[tuple[Term, Mask]]:
+        return zip(self.terms, self.masks, strict=True)
+
+
+def require_exact_prox(terms: Sequence[Term], shared: Callable[[int, int], str | None]) -> None:
+    """Raise unless the proxes compose. `shared(i, j)` names a leaf that two terms both select."""
+    advice = "Put it in the loss, or give it to jaxreg.add_penalty"
+    for term in terms:
+        if term.stage is Stage.NO_PROX:
+            raise ValueError(f"{term.name} has a value but no prox. {advice}")
+    for (i, a), (j, b) in itertools.combinations(enumerate(terms), 2):
+        first, last = sorted([a.stage, b.stage])
+        composes = first is Stage.MERGES or (first is Stage.SHRINKS and last < Stage.ALONE)
+        if not composes and (leaf := shared(i, j)):
+            raise ValueError(
+                f"{a.name} + {b.name} has no exact prox, and both select {leaf}. Keep them apart "
+                "with where=, or give one to jaxreg.add_penalty or jaxreg.project"
+            )
+
+
+def gradient_refusal(term: Term) -> str | None:
+    if term.is_constraint:
+        return (
+            f"{term.name} is a constraint, and has no gradient: "
+            "give it to a prox_* optimizer or to jaxreg.project"
+        )
+    flat = f"{term.name} has a gradient of 0 everywhere: give it to a prox_* optimizer"
+    return flat if term.is_flat else None
+
+
+def _on_leaves(term: Term, mask: Mask, leaves: Leaves) -> Term:
+    places, ws = pick(leaves.places, mask), leaves.pick(mask)
+    fields = {
+        name: x.for_leaves(name, places, ws) if isinstance(x, ByPath) else x
+        for name, x in vars(term).items()
+    }
+    term = type(term)(**fields)
+    term.check([place.path for place in places], ws)
+    return term
+
+
+def _violation(term: Term, params: Arrays) -> jax.Array:
+    term, ws = jax.lax.stop_gradient((term, list(map(widen, params))))
+    dtype = np.result_type(*map(wide_dtype, ws))
+    worst = functools.reduce(jnp.maximum, [part.astype(dtype) for part in term.values(ws)])
+    return jnp.clip(worst, 0, 1)
+
+
+def _tolerance(params: Arrays) -> float:
+    """The relative violation that rounding and the root searches may leave."""
+    return max(
+        max(2 * float(jnp.finfo(w.dtype).eps), float(np.finfo(wide_dtype(w)).eps) ** 0.6)
+        for w in params
+    )
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _without_gradient(message: str, params: Arrays) -> Arrays:
+    return params
+
+
+@_without_gradient.defjvp
+def _refuse(message: str, primals: Any, tangents: Any) -> Any:
+    raise ValueError(message)

@@ -1,0 +1,124 @@
+"""Euclidean norms of groups, and the root search that all their proxes share.
+
+A group runs over `axes` of each array in a list. Results keep those axes with length 1, except
+that `axes=None` gives a scalar for the whole list.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from jaxreg._core.dtypes import root
+from jaxreg.penalties.term import Arrays
+
+Axes: TypeAlias = tuple[int, ...] | None
+_MOST_ITERATIONS = 100
+
+
+def norm(arrays: Arrays, axes: Axes) -> jax.Array:
+    """It neither overflows nor underflows, and has gradient 0 at zero."""
+    info = jnp.finfo(arrays[0].dtype)
+    largest = jax.lax.stop_gradient(_largest(map(jnp.abs, arrays), axes))
+    unit = jnp.clip(largest, info.tiny, 1 / info.tiny)
+    return unit * root(_sum((jnp.square(x * (1 / unit)) for x in arrays), axes))
+
+
+def within_norms(ws: Arrays, steps: Arrays, least: Any, most: Any, axes: Axes) -> Arrays:
+    """The nearest point, in the metric of `steps`, whose groups have norms in [least, most].
+
+    It is `w / (1 + λ·step)`, with one λ for each group. `least` may be `None`.
+    """
+    size = norm(ws, axes)
+    target = jnp.where(size > most, most, size if least is None else jnp.maximum(size, least))
+    is_inside, is_empty = size == target, (size == 0) | (target == 0)
+    if steps[0].size == 1 and all(step is steps[0] for step in steps):
+        factor = target / jnp.where(is_inside | is_empty, 1, size)
+        return [w * jnp.where(is_inside | (size == 0), 1, factor) for w in ws]
+
+    stiffness = [1 / step for step in steps]
+    # Measured from the pole at λ = -min(stiffness), the root is positive when a group grows too.
+    pole = (
+        0
+        if least is None
+        else jnp.where(size < target, -_largest(_negated(stiffness, ws), axes), 0)
+    )
+    gaps = [each - pole for each in stiffness]
+    unit = jnp.where(is_inside | is_empty, 1, target)
+    pulls = [
+        jnp.where(is_inside | is_empty, 0, w / unit) * each
+        for w, each in zip(ws, stiffness, strict=True)
+    ]
+    x = secular_root(axes, pulls, gaps)
+    results = [unit * _ratio(c, d + x) for c, d in zip(pulls, gaps, strict=True)]
+    if least is not None:
+        results = _filled(results, gaps, (x == 0) & (size < target) & ~is_empty, target, axes)
+    return [jnp.where(is_inside, w, v + 0 * size) for w, v in zip(ws, results, strict=True)]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def secular_root(axes: Axes, cs: Arrays, ds: Arrays) -> jax.Array:
+    """For each group, the smallest x ≥ 0 with `Σ (c / (d + x))² ≤ 1`, where d ≥ 0.
+
+    That sum to the power -1/2 is concave and nearly linear in x, so Newton's method climbs to
+    the root from any lower bound in a few steps (Moré and Sorensen's trust-region iteration).
+    """
+    tolerance = float(jnp.finfo(cs[0].dtype).eps) ** (2 / 3)
+
+    def improve(state: Any) -> Any:
+        x, _, iteration = state
+        step, length = _newton(x, cs, ds, axes)
+        return jnp.maximum(x + step, 0), jnp.any(length > 1 + tolerance), iteration + 1
+
+    # No ratio is above 1 from here on, so that nothing overflows.
+    start = _largest((jnp.abs(c) - d for c, d in zip(cs, ds, strict=True)), axes)
+    state = jnp.maximum(start, 0), jnp.any(~jnp.isnan(start)), 0
+    return jax.lax.while_loop(lambda s: s[1] & (s[2] < _MOST_ITERATIONS), improve, state)[0]
+
+
+@secular_root.defjvp
+def _secular_root_jvp(axes: Axes, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    x = secular_root(axes, *primals)
+    change = jax.jvp(lambda cs, ds: _newton(x, cs, ds, axes)[0], primals, tangents)[1]
+    return x, jnp.where(x > 0, change, 0)
+
+
+def _newton(x: jax.Array, cs: Arrays, ds: Arrays, axes: Axes) -> tuple[jax.Array, jax.Array]:
+    """Newton's step, and the length of the vector of ratios."""
+    inverses = [_ratio(1, d + x) for d in ds]
+    squares = [jnp.square(c * inverse) for c, inverse in zip(cs, inverses, strict=True)]
+    square, decline = _sum(squares, axes), _sum(map(jnp.multiply, squares, inverses), axes)
+    length = root(square)
+    return (length - 1) * _ratio(square, decline), length
+
+
+def _filled(results: Arrays, gaps: Arrays, is_short: Any, target: Any, axes: Axes) -> Arrays:
+    """If a growing group is zero where its step is largest, those entries make up the norm."""
+    free = [
+        jnp.broadcast_to(is_short & (gap == 0), v.shape).astype(v.dtype)
+        for v, gap in zip(results, gaps, strict=True)
+    ]
+    missing = jnp.maximum(target**2 - norm(results, axes) ** 2, 0)
+    share = root(_ratio(missing, _sum(free, axes)))
+    return [v + share * each for v, each in zip(results, free, strict=True)]
+
+
+def _negated(arrays: Arrays, like: Arrays) -> Arrays:
+    return [jnp.broadcast_to(-x, w.shape) for x, w in zip(arrays, like, strict=True)]
+
+
+def _ratio(above: Any, below: jax.Array) -> jax.Array:
+    """A quotient whose numerator is 0, or does not matter, wherever the denominator is."""
+    return above / jnp.where(below == 0, 1, below)
+
+
+def _reduction(reduce: Any, combine: Any) -> Callable[[Iterable[jax.Array], Axes], jax.Array]:
+    return lambda arrays, axes: functools.reduce(
+        combine, (reduce(x, axes, keepdims=axes is not None) for x in arrays)
+    )
+
+
+_sum = _reduction(jnp.sum, jnp.add)
+_largest = _reduction(functools.partial(jnp.max, initial=-jnp.inf), jnp.maximum)

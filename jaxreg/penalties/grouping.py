@@ -1,0 +1,59 @@
+"""What `group_axis=` means, and which leaves have groups."""
+
+import dataclasses
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from jaxreg._core.leaves import Leaves, pick
+from jaxreg._core.selection import Selection, Where, as_selection
+
+GroupAxis: TypeAlias = int | Sequence[int]
+
+
+def as_axes(name: str, axis: Any) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, axis if isinstance(axis, list | tuple) else [axis]))
+    except TypeError:
+        raise ValueError(
+            f"{name} must be an int or a tuple of ints, and cannot be traced; got {axis!r}"
+        ) from None
+
+
+def require_axes(name: str, axes: tuple[int, ...], paths: list[str], ws: list[Any]) -> None:
+    for path, w in zip(paths, ws, strict=True):
+        rank = np.ndim(w)
+        if len({axis % rank for axis in axes if -rank <= axis < rank}) < len(axes):
+            raise ValueError(
+                f"{name}={axes[0] if len(axes) == 1 else axes} does not name distinct axes of "
+                f"{path!r}, which has shape {np.shape(w)}"
+            )
+
+
+def other_axes(axes: tuple[int, ...], w: Any) -> tuple[int, ...]:
+    """The axes along which a group's entries lie."""
+    return tuple(sorted(set(range(np.ndim(w))) - {axis % np.ndim(w) for axis in axes}))
+
+
+def grouped(where: Where) -> Selection:
+    """`where`, except that `None` leaves out vectors."""
+    return _Matrices() if where is None else as_selection(where)
+
+
+def is_matrix(names: tuple[str, ...], shape: tuple[int, ...]) -> bool:
+    # Equinox pads a convolution's bias to (out, 1, 1).
+    return len(shape) > 1 and not (names[-1:] == ("bias",) and sum(n > 1 for n in shape) <= 1)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Matrices(Selection):
+    advice = "It skips vectors unless where= names them. "
+
+    def matches(self, leaves: Leaves) -> list[bool]:
+        places, values = pick(leaves.places, leaves.trainable), leaves.pick(leaves.trainable)
+        return [is_matrix(p.names, np.shape(w)) for p, w in zip(places, values, strict=True)]
+
+    def __repr__(self) -> str:
+        return "None"

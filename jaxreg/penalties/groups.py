@@ -1,0 +1,142 @@
+"""Penalties and constraints on the Euclidean norms of groups: units, channels, rows."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxreg._core.arguments import fraction, limit
+from jaxreg._core.display import is_traced
+from jaxreg._core.selection import Where
+from jaxreg._core.types import Number
+from jaxreg.penalties.euclidean import norm, secular_root, within_norms
+from jaxreg.penalties.grouping import GroupAxis, as_axes, grouped, other_axes, require_axes
+from jaxreg.penalties.norms import l1
+from jaxreg.penalties.penalty import Penalty, single
+from jaxreg.penalties.settings import Schedule, Setting, setting, shares
+from jaxreg.penalties.term import LeafTerm, Stage, positive
+
+
+def group_lasso(strength: Setting, *, group_axis: GroupAxis, where: Where = None) -> Penalty:
+    """`strength·Σ‖group‖`, with one group for each index of `group_axis`. It zeroes whole groups.
+
+    >>> print(jaxreg.group_lasso(2.5, group_axis=0).prox(jnp.array([[3.0, 4.0], [1.0, 1.0]]), 1))
+    [[1.5 2. ]
+     [0.  0. ]]
+    """
+    term = GroupLasso(setting("strength", strength), as_axes("group_axis", group_axis))
+    return single(term, grouped(where))
+
+
+def sparse_group_lasso(
+    strength: Setting, l1_ratio: Number, *, group_axis: GroupAxis, where: Where = None
+) -> Penalty:
+    """`l1(strength·l1_ratio) + group_lasso(strength·(1 - l1_ratio))`, on the same leaves.
+
+    >>> print(jaxreg.sparse_group_lasso(2.0, 0.5, group_axis=0).value(jnp.array([[3.0, 4.0]])))
+    12.0
+    """
+    first, second = shares(strength, fraction("l1_ratio", l1_ratio))
+    return l1(first, where=grouped(where)) + group_lasso(second, group_axis=group_axis, where=where)
+
+
+def max_norm(radius: Setting, *, group_axis: GroupAxis, where: Where = None) -> Penalty:
+    """The constraint `‖group‖ ≤ radius`, with one group for each index of `group_axis`.
+
+    >>> print(jaxreg.max_norm(2.5, group_axis=0).prox(jnp.array([[3.0, 4.0], [1.0, 1.0]]), 1))
+    [[1.5 2. ]
+     [1.  1. ]]
+    """
+    term = MaxNorm(setting("radius", radius, limit), as_axes("group_axis", group_axis))
+    return single(term, grouped(where))
+
+
+def min_max_norm(
+    lower: Setting, upper: Setting, *, group_axis: GroupAxis, where: Where = None
+) -> Penalty:
+    """The constraint `lower ≤ ‖group‖ ≤ upper`. A group of zeros has no direction, and stays.
+
+    >>> print(jaxreg.min_max_norm(10, 20, group_axis=0).prox(jnp.array([[3.0, 4.0]]), 1))
+    [[6. 8.]]
+    """
+    bounds = setting("lower", lower), setting("upper", upper, limit)
+    is_known = not is_traced(bounds) and not any(isinstance(x, Schedule) for x in bounds)
+    if is_known and bounds[0] > bounds[1]:
+        raise ValueError(f"lower must be at most upper, got {lower} and {upper}")
+    return single(MinMaxNorm(*bounds, as_axes("group_axis", group_axis)), grouped(where))
+
+
+def unit_norm(*, group_axis: GroupAxis, where: Where = None) -> Penalty:
+    """The constraint `‖group‖ = 1`, which is `min_max_norm(1, 1)`.
+
+    >>> print(jaxreg.unit_norm(group_axis=0).prox(jnp.array([[0.0, -4.0]]), 1))
+    [[ 0. -1.]]
+    """
+    return min_max_norm(1, 1, group_axis=group_axis, where=where)
+
+
+class _Groups(LeafTerm):
+    static_fields = ("group_axis",)
+
+    def axes(self, w: jax.Array) -> tuple[int, ...]:
+        return other_axes(vars(self)["group_axis"], w)
+
+    def check(self, paths: list[str], ws: list[Any]) -> None:
+        require_axes("group_axis", vars(self)["group_axis"], paths, ws)
+
+
+class GroupLasso(_Groups):
+    strength: Any
+    group_axis: tuple[int, ...]
+    name = "group_lasso"
+
+    def value(self, w: jax.Array) -> jax.Array:
+        return self.strength * jnp.sum(norm([w], self.axes(w)))
+
+    def prox(self, w: jax.Array, step: jax.Array) -> jax.Array:
+        threshold = step * self.strength
+        if step.size == 1:
+            size = jnp.maximum(norm([w], self.axes(w)) - threshold, 0)
+        else:
+            size = secular_root(self.axes(w), [w], [threshold])
+        # `size` is the norm of the result. Without a threshold, a group of zeros is not stuck.
+        is_free = size + threshold == 0
+        return w * jnp.where(is_free, 1, size / jnp.where(is_free, 1, size + threshold))
+
+    def slope(self, w: jax.Array) -> jax.Array:
+        return self.strength / math.sqrt(max(math.prod(w.shape[i] for i in self.axes(w)), 1))
+
+
+class MaxNorm(_Groups):
+    radius: Any
+    group_axis: tuple[int, ...]
+    name, is_constraint = "max_norm", True
+
+    def value(self, w: jax.Array) -> jax.Array:
+        return excess(norm([w], self.axes(w)), self.radius)
+
+    def prox(self, w: jax.Array, step: jax.Array) -> jax.Array:
+        return within_norms([w], [positive(step)], None, self.radius, self.axes(w))[0]
+
+
+class MinMaxNorm(_Groups):
+    lower: Any
+    upper: Any
+    group_axis: tuple[int, ...]
+    name, stage, is_constraint = "min_max_norm", Stage.ALONE, True
+
+    def value(self, w: jax.Array) -> jax.Array:
+        size = norm([w], self.axes(w))
+        return jnp.maximum(excess(size, self.upper), excess(self.lower, size))
+
+    def prox(self, w: jax.Array, step: jax.Array) -> jax.Array:
+        return within_norms([w], [positive(step)], self.lower, self.upper, self.axes(w))[0]
+
+    def tainted(self, w: jax.Array) -> jax.Array:
+        return super().tainted(w) * jnp.where(self.lower <= self.upper, 1, jnp.nan)
+
+
+def excess(size: jax.Array, most: jax.Array) -> jax.Array:
+    """By what fraction the largest of `size` is above `most`."""
+    return jnp.max(jnp.where(size <= most, 0, size / most - 1), initial=0)

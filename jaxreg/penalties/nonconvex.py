@@ -1,0 +1,100 @@
+"""Sparsity that leaves large weights unshrunk. Each prox is a global minimum, at any step."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxreg._core.arguments import above, taint
+from jaxreg._core.dtypes import root
+from jaxreg._core.selection import Where
+from jaxreg.penalties.norms import absolute, soft_threshold
+from jaxreg.penalties.penalty import Penalty, single
+from jaxreg.penalties.settings import Setting, setting
+from jaxreg.penalties.term import LeafTerm
+
+
+def mcp(strength: Setting, gamma: Setting = 3.0, *, where: Where = None) -> Penalty:
+    """The minimax concave penalty: `strength·|w| - w²/(2·gamma)`, flat from `gamma·strength` on.
+
+    >>> print(jaxreg.mcp(1.0, 2.0).prox(jnp.array([0.5, 1.5, 4.0]), 1.0))
+    [0. 1. 4.]
+    """
+    gamma = setting("gamma", gamma, functools.partial(above, bound=0))
+    return single(MCP(setting("strength", strength), gamma), where)
+
+
+def scad(strength: Setting, gamma: Setting = 3.7, *, where: Where = None) -> Penalty:
+    """L1 up to `|w| = strength`, with a slope that then falls to 0 at `gamma·strength`.
+
+    >>> print(jaxreg.scad(1.0).prox(jnp.array([0.5, 1.5, 4.0]), 1.0))
+    [0.  0.5 4. ]
+    """
+    gamma = setting("gamma", gamma, functools.partial(above, bound=1))
+    return single(SCAD(setting("strength", strength), gamma), where)
+
+
+def l0(strength: Setting, *, where: Where = None) -> Penalty:
+    """`strength` for each non-zero. Its prox zeroes entries up to `√(2·step·strength)`.
+
+    >>> print(jaxreg.l0(0.5).prox(jnp.array([0.5, 1.5]), 1.0))
+    [0.  1.5]
+    """
+    return single(L0(setting("strength", strength)), where)
+
+
+class MCP(LeafTerm):
+    strength: Any
+    gamma: Any
+    name, is_elementwise = "mcp", True
+
+    def value(self, w: jax.Array) -> jax.Array:
+        size = jnp.minimum(absolute(w), self.gamma * self.strength)
+        return jnp.sum(size * (self.strength - size / (2 * self.gamma)))
+
+    def prox(self, w: jax.Array, step: jax.Array) -> jax.Array:
+        # From step = gamma on, the objective is concave in between and this is a hard threshold.
+        flat = self.strength * jnp.sqrt(self.gamma * jnp.maximum(self.gamma, step))
+        stretch = self.gamma / jnp.where(step < self.gamma, self.gamma - step, 1)
+        return jnp.where(jnp.abs(w) > flat, w, stretch * soft_threshold(w, step * self.strength))
+
+    def slope(self, w: jax.Array) -> jax.Array:
+        return self.strength
+
+
+class SCAD(LeafTerm):
+    strength: Any
+    gamma: Any
+    name, is_elementwise = "scad", True
+
+    def value(self, w: jax.Array) -> jax.Array:
+        size = jnp.minimum(absolute(w), self.gamma * self.strength)
+        bend = jnp.maximum(size - self.strength, 0)
+        return jnp.sum(self.strength * size - bend**2 / (2 * (self.gamma - 1)))
+
+    def prox(self, w: jax.Array, step: jax.Array) -> jax.Array:
+        a, gamma = self.strength, self.gamma
+        # From step = gamma - 1 on, the result jumps from the soft threshold to w where they tie.
+        tie = jnp.where(step < gamma + 1, (gamma + 1 + step) / 2, jnp.sqrt(step * (gamma + 1)))
+        stretch = step / jnp.where(step < gamma - 1, gamma - 1 - step, 1)
+        soft = soft_threshold(w, step * a)
+        flat = a * jnp.maximum(gamma, tie)
+        return jnp.where(jnp.abs(w) > flat, w, soft + stretch * soft_threshold(soft, a))
+
+    def slope(self, w: jax.Array) -> jax.Array:
+        return self.strength
+
+
+class L0(LeafTerm):
+    strength: Any
+    name, is_elementwise, is_flat = "l0", True, True
+
+    def value(self, w: jax.Array) -> jax.Array:
+        return taint(self.strength * jnp.count_nonzero(w).astype(w.dtype), jnp.max(jnp.sign(w)))
+
+    def prox(self, w: jax.Array, step: jax.Array) -> jax.Array:
+        return jnp.where(jnp.abs(w) < jnp.sqrt(2 * step * self.strength), 0, w)
+
+    def slope(self, w: jax.Array) -> jax.Array:
+        return root(2 * self.strength)

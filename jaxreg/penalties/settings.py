@@ -1,0 +1,91 @@
+"""A term's numbers that differ from step to step, or from leaf to leaf."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+
+from jaxreg._core.arguments import nonnegative
+from jaxreg._core.data import as_arrays
+from jaxreg._core.dtypes import is_array
+from jaxreg._core.leaves import Leaves, Place, pick
+from jaxreg._core.types import Number, PyTree
+
+Setting: TypeAlias = Number | Callable[[jax.Array], Number]
+Check: TypeAlias = Callable[[str, Any], Any]
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, repr=False)
+class Schedule:
+    """A number as a function of the steps taken."""
+
+    function: Callable[[Any], Number]
+
+    def __repr__(self) -> str:
+        return "<schedule>"
+
+
+def setting(name: str, value: Setting, check: Check = nonnegative) -> Any:
+    """A checked number, or a schedule whose values get checked."""
+    return (
+        Schedule(lambda step: check(name, value(step))) if callable(value) else check(name, value)
+    )
+
+
+def shares(strength: Setting, ratio: Number) -> tuple[Any, Any]:
+    """`strength·ratio` and `strength·(1 - ratio)`."""
+    whole = setting("strength", strength)
+
+    def share(part: Number) -> Any:
+        is_schedule = isinstance(whole, Schedule)
+        return (lambda step: whole.function(step) * part) if is_schedule else whole * part
+
+    return share(ratio), share(1 - ratio)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False)
+class ByPath:
+    """Arrays for leaves or subtrees of the parameters. Paths outlast filtering and masking."""
+
+    arrays: list[Any]
+    paths: tuple[tuple[str, ...], ...] = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, name: str, tree: PyTree, check: Check) -> "ByPath":
+        leaves = Leaves.of(as_arrays(tree, name))
+        mask = [is_array(x) or isinstance(x, numbers.Real) for x in leaves.values]
+        if not any(mask):
+            raise ValueError(f"{name} must be a number, an array or a tree of them, got {tree!r}")
+        paths = tuple(place.names for place in pick(leaves.places, mask))
+        return cls([check(name, x) for x in pick(leaves.values, mask)], paths)
+
+    def for_leaves(self, name: str, places: list[Place], ws: list[Any]) -> list[Any]:
+        """One array for each of the leaves `ws`."""
+        arrays, found = dict(zip(self.paths, self.arrays, strict=True)), []
+        for place, w in zip(places, ws, strict=True):
+            prefix = place.prefix_in(arrays)
+            if prefix is None:
+                raise ValueError(
+                    f"{name} has no entry for {place.path!r}, only for "
+                    f"{['/'.join(path) for path in self.paths]}; add one, or narrow where="
+                )
+            found.append(fitting(name, arrays[prefix], place, w))
+        return found
+
+    def __repr__(self) -> str:
+        is_scalar = self.paths == ((),) and not np.ndim(self.arrays[0])
+        return str(self.arrays[0]) if is_scalar else "<arrays>"
+
+
+def fitting(name: str, array: Any, place: Place, w: Any) -> Any:
+    """`array`, with the rank of the leaf `w`, to which it must broadcast."""
+    shape, missing = np.shape(array), np.ndim(w) - np.ndim(array)
+    sizes = zip(shape[::-1], np.shape(w)[::-1], strict=False)
+    if missing < 0 or any(ours not in (1, theirs) for ours, theirs in sizes):
+        raise ValueError(f"{name} has shape {shape} at {place.path!r}, not {np.shape(w)}")
+    return array.reshape((1,) * missing + shape) if shape and missing else array

@@ -1,0 +1,160 @@
+"""What one summand of a penalty must provide. Its arrays are all at least float32."""
+
+import abc
+import dataclasses
+import enum
+import functools
+from typing import Any, ClassVar, Self, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+
+from jaxreg._core.arguments import taint
+from jaxreg._core.dtypes import cast_like, is_float, root
+from jaxreg._core.packing import Blocks, map_stacked
+
+Arrays = list[jax.Array]
+
+
+class Stage(enum.IntEnum):
+    """When a term's prox runs. In this order, the proxes of a leaf's terms compose exactly."""
+
+    MERGES = 0  # A quadratic, which shrinks the point and the step alike.
+    SHRINKS = 1  # Moves each entry toward zero by an amount that is fixed by its sign.
+    FOLLOWS = 2  # Grows with each |w|, or clips. One per leaf.
+    ALONE = 3  # One per leaf, and after nothing that shrinks.
+    NO_PROX = 4
+
+
+@dataclass_transform(frozen_default=True)
+class Term(abc.ABC):
+    """An immutable pytree of its fields, with formulas on the list of the leaves that it selects.
+
+    A field that holds a list has one entry for each of those leaves.
+    """
+
+    name: ClassVar[str]
+    stage: ClassVar[Stage] = Stage.FOLLOWS
+    static_fields: ClassVar[tuple[str, ...]] = ()
+    is_constraint: ClassVar[bool] = False
+    is_elementwise: ClassVar[bool] = False
+    takes_one_step: ClassVar[bool] = False  # Per leaf: its prox knows no diagonal metric.
+    is_flat: ClassVar[bool] = False  # Piecewise constant, so that its gradient would mislead.
+
+    def __init_subclass__(cls) -> None:
+        fields = dataclasses.fields(dataclasses.dataclass(frozen=True, repr=False)(cls))  # type: ignore[arg-type]
+        names = [field.name for field in fields if field.name not in cls.static_fields]
+
+        def flatten(term: Term) -> tuple[list[Any], Any]:
+            static = tuple(getattr(term, name) for name in cls.static_fields)
+            return [getattr(term, name) for name in names], (cls, static)
+
+        def unflatten(aux: Any, values: Any) -> Term:
+            return cls(**dict(zip((*names, *cls.static_fields), (*values, *aux[1]), strict=True)))
+
+        # Not register_dataclass: it lets the structures of different classes compare equal, so
+        # that jit now and then runs one term's program for another.
+        jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+
+    @abc.abstractmethod
+    def values(self, ws: Arrays) -> Arrays:
+        """Parts that add up to the value. For a constraint: violations, relative to its limit."""
+
+    @abc.abstractmethod
+    def proxes(self, ws: Arrays, steps: Arrays) -> Arrays:
+        """argmin_v Σ (v - w)² / (2·step) + value(v)."""
+
+    def slope(self, w: jax.Array) -> jax.Array:
+        """The size of the term's gradient at a coordinate of one leaf, or of its kink at zero."""
+        return cast_like(0, w)
+
+    def scales(self, scales: Arrays) -> Arrays:
+        """An adaptive optimizer's denominators, made fit for this term's prox."""
+        return scales
+
+    def check(self, paths: list[str], ws: list[Any]) -> None:  # noqa: B027
+        """Raise if the term does not fit the leaves that it selects."""
+
+    def on_leaf(self, i: int, w: jax.Array) -> Self:
+        """The term with the settings of its i-th leaf, in that leaf's dtype."""
+        own = {key: x[i] if isinstance(x, list) else x for key, x in vars(self).items()}
+        return jax.tree.map(lambda x: cast_like(x, w) if _is_real(x) else x, type(self)(**own))
+
+    def tainted(self, w: jax.Array) -> jax.Array:
+        """`w`, or NaN if one of the term's numbers is. Formulas must pass NaN on."""
+        numbers = [jnp.clip(x, -1, 1) for x in jax.tree.leaves(self) if _is_real(x)]
+        return functools.reduce(taint, numbers, w)
+
+
+class LeafTerm(Term):
+    """A term that treats each leaf by itself."""
+
+    @abc.abstractmethod
+    def value(self, w: jax.Array) -> jax.Array: ...
+
+    def prox(self, w: jax.Array, step: jax.Array) -> jax.Array:
+        raise NotImplementedError(self.name)
+
+    def values(self, ws: Arrays) -> Arrays:
+        return self._map(_value, ws)
+
+    def proxes(self, ws: Arrays, steps: Arrays) -> Arrays:
+        return self._map(_prox, ws, steps)
+
+    def _map(self, function: Any, *columns: Arrays) -> Arrays:
+        if self.is_elementwise:
+            rows = enumerate(zip(*columns, strict=True))
+            return [function(self.on_leaf(i, row[0]), *row) for i, row in rows]
+        return map_stacked(lambda *row: function(self.on_leaf(0, row[0]), *row), *columns)
+
+
+class JointConstraint(Term):
+    """A constraint on all its leaves together. It gets them in blocks of any shape."""
+
+    is_constraint = True
+
+    @abc.abstractmethod
+    def violation(self, blocks: Arrays) -> jax.Array: ...
+
+    @abc.abstractmethod
+    def projection(self, blocks: Arrays, steps: Arrays) -> Arrays: ...
+
+    def values(self, ws: Arrays) -> Arrays:
+        blocks = Blocks(ws).join(ws)
+        term = self.on_leaf(0, blocks[0])
+        return [term.tainted(term.violation(blocks))]
+
+    def proxes(self, ws: Arrays, steps: Arrays) -> Arrays:
+        layout = Blocks(ws)
+        blocks = layout.join(ws)
+        term = self.on_leaf(0, blocks[0])
+        if steps[0].ndim == 0 and all(step is steps[0] for step in steps):
+            steps = [cast_like(1, blocks[0])] * len(blocks)
+        else:
+            steps = [positive(step) for step in layout.join(steps)]
+        return layout.split([term.tainted(v) for v in term.projection(blocks, steps)])
+
+
+def positive(step: jax.Array) -> jax.Array:
+    """A projection only needs the steps' ratios, and takes steps that are all 0 for equal."""
+    return jnp.maximum(step, 1e-15)
+
+
+def one_scale(scale: jax.Array, strength: Any) -> jax.Array:
+    """The root mean square of a leaf's scales, unless a strength of 0 makes the prox needless."""
+    return jnp.where(strength == 0, scale, root(jnp.mean(jnp.square(scale))))
+
+
+def _is_real(number: Any) -> bool:
+    return isinstance(number, float) or is_float(number)
+
+
+# Jitted, so that leaves of one shape are traced once.
+@functools.partial(jax.jit, inline=True)
+def _value(term: LeafTerm, w: jax.Array) -> jax.Array:
+    return term.value(term.tainted(w))
+
+
+@functools.partial(jax.jit, inline=True)
+def _prox(term: LeafTerm, w: jax.Array, step: jax.Array) -> jax.Array:
+    return term.prox(term.tainted(w), jnp.max(step) if term.takes_one_step else step)
