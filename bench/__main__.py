@@ -4,10 +4,11 @@ import argparse
 
 import jax
 
-from bench import checks, jacobian, optimizers, pure_functions, sweeps
+from bench import checks, jacobian, optimizers, proxes, pure_functions, sparsity, sweeps
 from bench.harness import measure
 
-ROWS = {**jacobian.ROWS, **optimizers.ROWS, **pure_functions.ROWS, **sweeps.ROWS, **checks.ROWS}
+MODULES = jacobian, proxes, sparsity, optimizers, pure_functions, sweeps, checks
+ROWS = {name: row for module in MODULES for name, row in module.ROWS.items()}
 
 
 def main():

@@ -149,7 +149,7 @@ def _nuclear_norm(w: jax.Array) -> jax.Array:
 def _nuclear_norm_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     (w,), (change,) = primals, tangents
     u, values, vt = jnp.linalg.svd(w, full_matrices=False)
-    is_kept = values > values[0] * jnp.finfo(w.dtype).eps * math.sqrt(max(w.shape))
+    is_kept = values > values[:1] * jnp.finfo(w.dtype).eps * math.sqrt(max(w.shape))
     return values.sum(), jnp.sum(_product(jnp.where(is_kept[None], u, 0 * u), vt) * change)
 
 
@@ -158,7 +158,7 @@ def _shrink(w: jax.Array, threshold: jax.Array) -> jax.Array:
     u, values, vt = jnp.linalg.svd(w, full_matrices=False)
     # Subtracting what goes keeps a small threshold from drowning in the SVD's rounding.
     shrunk = w - _product(u * jnp.minimum(values, threshold)[None], vt)
-    return jnp.where(values[0] < threshold, 0, shrunk)
+    return jnp.where(jnp.all(values < threshold), 0, shrunk)
 
 
 @_shrink.defjvp

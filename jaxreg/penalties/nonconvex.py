@@ -91,7 +91,8 @@ class L0(LeafTerm):
     name, is_elementwise, is_flat = "l0", True, True
 
     def value(self, w: jax.Array) -> jax.Array:
-        return taint(self.strength * jnp.count_nonzero(w).astype(w.dtype), jnp.max(jnp.sign(w)))
+        nonzeros = jnp.count_nonzero(w).astype(w.dtype)
+        return taint(self.strength * nonzeros, jnp.sum(jnp.sign(w)))
 
     def prox(self, w: jax.Array, step: jax.Array) -> jax.Array:
         return jnp.where(jnp.abs(w) < jnp.sqrt(2 * step * self.strength), 0, w)

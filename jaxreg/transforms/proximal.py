@@ -173,8 +173,8 @@ def _step(
 
     rates = _rates(binding, chosen, params, moves, slopes, count, rate)
     updates = [
-        -own * move.direction - (0 if decay is None else cast_like(rate * decay, w) * w)
-        for own, move, decay, w in zip(rates, moves, decays, ws, strict=True)
+        -own * move.direction - (0 if a is None or g is None else cast_like(rate * a, w) * w)
+        for own, move, a, g, w in zip(rates, moves, decays, gradients, ws, strict=True)
     ]
     steps = [own * cast_like(move.gain, own) for own, move in zip(rates, moves, strict=True)]
     starts, moving = pick(ws, chosen), pick(updates, chosen)

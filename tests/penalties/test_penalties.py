@@ -119,3 +119,22 @@ def test_sparsity_counts_exact_zeros_over_the_selection():
 def test_prox_keeps_the_sharding(shard_rows):
     w = shard_rows(normal(4, 3))
     assert jaxreg.l1(0.1).prox(w, 1.0).sharding.is_equivalent_to(w.sharding, 2)
+
+
+def test_arrays_for_each_leaf_are_matched_by_path():
+    start = {"body": {"w": jnp.ones(2), "b": jnp.zeros(1)}, "head": jnp.ones(7)}
+    params = {"body": {"w": jnp.full(2, 3.0), "b": jnp.ones(1)}, "head": jnp.ones(3)}
+    assert jaxreg.l2(2.0, toward=start, where="body/*").value(params) == 9
+    assert jaxreg.l1(1.0, weights={"body": 2, "head": [1, 0, 1]}).value(params) == 16
+    with pytest.raises(ValueError, match=r"toward has shape \(7,\) at 'head'"):
+        jaxreg.l2(2.0, toward=start).value(params)
+    with pytest.raises(ValueError, match="toward has no entry for 'head'"):
+        jaxreg.l2(2.0, toward={"body": start["body"]}).value(params)
+    with pytest.raises(ValueError, match="weights must be finite and at least 0"):
+        jaxreg.l1(1.0, weights=[1, -1])
+
+
+def test_the_starting_point_outlives_donation():
+    w = jnp.ones(3)
+    penalty = jaxreg.l2(2.0, toward=w)
+    assert penalty.value(jax.jit(lambda w: w + 1, donate_argnums=0)(w)) == 3

@@ -13,7 +13,11 @@ from tests.support import assert_close, assert_equal, descend, init_mlp, normal,
 OPTIMIZERS = {
     "sgd": lambda rate, penalty: jaxreg.prox_sgd(rate, penalty),
     "momentum": lambda rate, penalty: jaxreg.prox_sgd(rate, penalty, momentum=0.9),
+    "nesterov": lambda rate, penalty: jaxreg.prox_sgd(rate, penalty, momentum=0.9, nesterov=True),
     "adam": jaxreg.prox_adam,
+    "nadam": lambda rate, penalty: jaxreg.prox_adam(rate, penalty, nesterov=True),
+    "rmsprop": jaxreg.prox_rmsprop,
+    "adagrad": jaxreg.prox_adagrad,
 }
 BATCH = normal(32, 4), jnp.sin(normal(32, 4)[:, :1])
 
@@ -23,8 +27,9 @@ def mlp_loss(params):
 
 
 @pytest.mark.parametrize("l1_ratio", [1.0, 0.5])
-@pytest.mark.parametrize(("name", "rate"), [("sgd", 0.2), ("momentum", 1e-2), ("adam", 1e-2)])
-def test_reaches_scikit_learns_solution_on_diabetes(name, rate, l1_ratio):
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_reaches_scikit_learns_solution_on_diabetes(name, l1_ratio):
+    rate = {"sgd": 0.2, "adagrad": 0.2}.get(name, 1e-2)
     x, y = map(scale, load_diabetes(return_X_y=True))
     expected = ElasticNet(0.03, l1_ratio=l1_ratio, tol=1e-12, max_iter=100_000).fit(x, y + 1)
     penalty = jaxreg.elastic_net(0.03, l1_ratio, where=jaxreg.weights)
@@ -57,11 +62,20 @@ def test_momentum_uses_its_true_gain_from_the_first_step():
 
 @pytest.mark.parametrize(
     ("name", "peer"),
-    [("sgd", optax.sgd(0.01)), ("momentum", optax.sgd(0.01, 0.9)), ("adam", optax.adam(0.01))],
+    [
+        ("sgd", optax.sgd(0.01)),
+        ("momentum", optax.sgd(0.01, 0.9)),
+        ("nesterov", optax.sgd(0.01, 0.9, nesterov=True)),
+        ("adam", optax.adam(0.01)),
+        ("nadam", optax.nadam(0.01)),
+        ("rmsprop", optax.rmsprop(0.01)),
+        ("adagrad", optax.adagrad(0.01)),
+    ],
 )
 def test_strength_zero_is_the_optax_optimizer(name, peer):
     ours, params = OPTIMIZERS[name](0.01, jaxreg.elastic_net(0.0, 0.5)), init_mlp(4, 8, 1)
-    assert_close(descend(ours, mlp_loss, params, 50), descend(peer, mlp_loss, params, 50))
+    steps = 15 if name == "rmsprop" else 50  # It then oscillates, which amplifies rounding.
+    assert_close(descend(ours, mlp_loss, params, steps), descend(peer, mlp_loss, params, steps))
     tiny = jax.tree.map(lambda w: 1e-12 * w, params)
     assert_close(*(each.update(tiny, each.init(params), params)[0] for each in (ours, peer)))
 
@@ -97,6 +111,63 @@ def test_narrow_parameters_keep_their_dtype_and_reach_zero(dtype, strict):
     w = descend(optimizer, lambda w: (1e-4 * w).sum(), jnp.array([0.33, -0.7], dtype), 10)
     assert w.dtype == dtype
     assert w.tolist() == [0, 0]
+
+
+def test_weight_decay_is_adamws_and_comes_before_the_prox():
+    params, rate = init_mlp(4, 8, 1), optax.cosine_decay_schedule(0.01, 30)
+    ours = jaxreg.prox_adam(rate, jaxreg.l1(0.0), weight_decay=0.5, decay_where=jaxreg.weights)
+    peer = optax.adamw(rate, weight_decay=0.5, mask=jaxreg.select(params, jaxreg.weights))
+    assert_close(descend(ours, mlp_loss, params, 30), descend(peer, mlp_loss, params, 30))
+    both = jaxreg.prox_sgd(0.5, jaxreg.l1(1.0), weight_decay=1.0)
+    assert descend(both, lambda w: 0.0, jnp.array([4.0, 0.9]), 1).tolist() == [1.5, 0]
+
+
+def test_a_strength_warms_up_from_step_zero():
+    penalty = jaxreg.l1(optax.linear_schedule(0.0, 1.0, 4))
+    for optimizer in (
+        jaxreg.prox_sgd(1.0, penalty),
+        optax.chain(jaxreg.add_penalty(penalty), optax.sgd(1.0)),
+    ):
+        assert descend(optimizer, lambda w: 0.0, jnp.array(9.0), 6) == 9 - (0.25 + 0.5 + 0.75 + 2)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_narrow_parameters_lose_no_shrinkage_to_rounding(dtype):
+    w = descend(jaxreg.prox_sgd(1e-3, jaxreg.l2(0.1)), lambda w: 0.0, jnp.ones(500, dtype), 1000)
+    np.testing.assert_allclose(np.float32(w), 1.0001**-1000, atol=0.012)
+    assert np.float32(w).mean() == pytest.approx(1.0001**-1000, abs=5e-4)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_narrow_parameters_track_float32_under_small_steps(name):
+    optimizer, w = OPTIMIZERS[name](1e-4, jaxreg.l1(0.1)), 1 + abs(normal(300))
+    starts = w.astype(jnp.bfloat16), w.astype(jnp.bfloat16).astype(jnp.float32)
+    narrow, wide = (np.float32(descend(optimizer, lambda w: 0.0, w, 500)) for w in starts)
+    assert (starts[1] - narrow).mean() == pytest.approx(float((starts[1] - wide).mean()), rel=0.1)
+
+
+def test_gradient_noise_does_not_knock_weights_off_zero():
+    """The true gradient is half the strength, and its noise is twenty times the strength."""
+    optimizer = optax.chain(
+        jaxreg.add_gradient_noise(0.2**2, key=0),
+        jaxreg.prox_adam(optax.cosine_decay_schedule(1e-2, 8000), jaxreg.l1(0.02)),
+    )
+    targets = jnp.repeat(jnp.array([0.01, 0.5]), 500)
+    w = descend(optimizer, lambda w: jnp.sum((w - targets) ** 2) / 2, normal(1000), 8000)
+    assert jaxreg.sparsity(w[:500]) > 0.7
+    assert w[500:].mean() == pytest.approx(0.48, abs=0.002)
+
+
+def test_a_frozen_leaf_stays_and_keeps_its_share_of_a_budget():
+    params = {"frozen": jnp.array([3.0]), "free": jnp.array([9.0])}
+    for optimizer in (
+        jaxreg.prox_sgd(0.1, jaxreg.l2_ball(5.0), weight_decay=1.0),
+        jaxreg.project(jaxreg.l2_ball(5.0)),
+    ):
+        gradients = {"frozen": None, "free": jnp.zeros(1)}
+        updates, _ = optimizer.update(gradients, optimizer.init(params), params)
+        assert updates["frozen"] is None
+        assert_close(params["free"] + updates["free"], np.array([4.0]))
 
 
 def test_statistics_and_integers_do_not_move():

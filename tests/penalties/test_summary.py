@@ -1,0 +1,36 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxreg
+from tests.support import assert_close, normal
+
+KERNEL = normal(3, 3, 2, 4).at[..., 1].set(0).at[0, 0, 0, 0].set(0)
+PARAMS = {"conv": {"kernel": KERNEL, "bias": jnp.zeros(4)}, "n": 3, "none": None}
+
+
+def test_the_fields_and_the_table():
+    summary = jaxreg.summary(PARAMS, where=jaxreg.l1(1.0, where=jaxreg.weights))
+    assert summary.paths == ("conv/bias", "conv/kernel")
+    assert (summary.selected, summary.units) == ((False, True), (0, 4))
+    assert summary.dead_units.tolist() == [0, 1]
+    assert_close(summary.sparsity, np.array([1, 19 / 72]))
+    assert_close(summary.norm, np.array([0, np.linalg.norm(KERNEL)]))
+    assert str(summary).splitlines()[-1].split()[2:5] == ["72", "26.4%", "1/4"]
+    assert jaxreg.summary(PARAMS, group_axis=-2).units == (0, 2)
+    with pytest.raises(ValueError, match="group_axis=4"):
+        jaxreg.summary(PARAMS, group_axis=4)
+
+
+def test_units_are_outputs_in_each_framework():
+    assert jaxreg.summary(eqx.nn.Conv2d(2, 5, 3, key=jax.random.key(0))).units == (5, 0)
+    assert jaxreg.summary(nnx.state(nnx.Linear(2, 5, rngs=nnx.Rngs(0)))).units == (0, 5)
+
+
+def test_it_sweeps():
+    swept = jax.vmap(lambda a: jaxreg.summary(jaxreg.l1(a).prox(KERNEL, 1.0)))(jnp.array([0.0, 9]))
+    assert swept.dead_units.tolist() == [[1], [4]]
+    assert "1 leaves" in str(swept)
