@@ -48,9 +48,9 @@ def top_k():
         k = int(share * optax.tree.size(tree))
 
         def keeping(threshold_of):
-            def project(tree, _):
-                threshold = threshold_of(jnp.abs(_joined(tree)))
-                return [jnp.where(jnp.abs(w) >= threshold, w, 0) for w in tree]
+            def project(ws, _):
+                threshold = threshold_of(jnp.abs(_joined(ws)))
+                return [jnp.where(jnp.abs(w) >= threshold, w, 0) for w in ws]
 
             return project, 5
 

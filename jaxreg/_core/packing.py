@@ -1,6 +1,7 @@
-"""Many leaves as a few arrays, so that a search over them compiles a few loops and not hundreds."""
+"""Many leaves as a few arrays, so that work on them is traced and compiled a few times."""
 
 import collections
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -9,23 +10,39 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg._core.sharding import device_count, explicit_sharding
+from jaxreg._core.sharding import is_spread
+from jaxreg._core.types import PyTree
 
 # Copying a larger leaf costs more than it saves, and a larger pack falls out of the cache.
-_LARGEST_MEMBER = 2**19
-_LARGEST_PACK = 2**22
+_LARGEST_MEMBER = 2**16
+_LARGEST_PACK = 2**21
+_MOST_PLAIN_SLICES = 8
 
 
-def map_stacked(function: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
-    """`list(map(function, *columns))`, with one `vmap` for the rows that have the same types."""
-    rows = list(zip(*columns, strict=True))
-    results: dict[int, Any] = {}
-    for members in _packs(columns[0], [tuple(map(jax.typeof, row)) for row in rows]):
+def map_stacked(function: Callable[..., PyTree], *columns: Sequence[PyTree]) -> list[PyTree]:
+    """`list(map(function, *columns))`, with one `vmap` for the rows that have the same types.
+
+    The first column holds arrays. An object that those rows share is passed as it is.
+    """
+    rows = [jax.tree.flatten(row) for row in zip(*columns, strict=True)]
+    kinds = [(treedef, *map(jax.typeof, leaves)) for leaves, treedef in rows]
+    results: dict[int, PyTree] = {}
+    for members in _packs(columns[0], kinds):
+        treedef, parts = rows[members[0]][1], list(zip(*(rows[i][0] for i in members), strict=True))
         if len(members) == 1:
-            results[members[0]] = function(*rows[members[0]])
-        else:
-            stacks = (jnp.stack([column[i] for i in members]) for column in columns)
-            results.update(zip(members, jnp.unstack(jax.vmap(function)(*stacks)), strict=True))
+            results[members[0]] = function(*(column[members[0]] for column in columns))
+            continue
+        axes = [None if all(x is part[0] for x in part) else 0 for part in parts]
+        stacks = [jnp.stack(p) if axis == 0 else p[0] for p, axis in zip(parts, axes, strict=True)]
+        mapped = jax.vmap(
+            lambda leaves, treedef=treedef: function(*treedef.unflatten(leaves)),
+            (axes,),
+            axis_size=len(members),
+        )
+        outputs, structure = jax.tree.flatten(mapped(stacks))
+        pieces = _cut(outputs, (1,) * len(members))
+        for i, member in enumerate(members):
+            results[member] = structure.unflatten(jax.lax.squeeze(x[i], [0]) for x in pieces)
     return [results[i] for i in range(len(rows))]
 
 
@@ -52,8 +69,8 @@ class Blocks:
         """The inverse of `join`."""
         parts: dict[int, jax.Array] = {}
         for members, block in zip(self._packs, blocks, strict=True):
-            sizes = [self._leaves[i].size for i in members]
-            pieces = jax.lax.split(block, sizes) if len(members) > 1 else [block]
+            sizes = tuple(self._leaves[i].size for i in members)
+            pieces = _cut([block], sizes)[0] if len(members) > 1 else [block]
             parts.update(zip(members, pieces, strict=True))
         return [parts[i].reshape(x.shape).astype(x.dtype) for i, x in enumerate(self._leaves)]
 
@@ -63,10 +80,31 @@ def _packs(leaves: Sequence[jax.Array], kinds: Sequence[Hashable]) -> list[list[
     packs: dict[Hashable, list[int]] = collections.defaultdict(list)
     filled: dict[Hashable, int] = collections.defaultdict(int)
     for i, (leaf, kind) in enumerate(zip(leaves, kinds, strict=True)):
-        size = math.prod(leaf.shape)
-        if size > _LARGEST_MEMBER or explicit_sharding(leaf) or device_count([leaf]) > 1:
+        size = math.prod(np.shape(leaf))
+        if size > _LARGEST_MEMBER or is_spread(leaf):
             packs[i].append(i)
         else:
             packs[kind, filled[kind] // _LARGEST_PACK].append(i)
             filled[kind] += size
     return list(packs.values())
+
+
+def _split(arrays: list[jax.Array], sizes: tuple[int, ...]) -> list[list[jax.Array]]:
+    return [list(jax.lax.split(x, sizes)) for x in arrays]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _cut(arrays: list[jax.Array], sizes: tuple[int, ...]) -> list[list[jax.Array]]:
+    """`_split`, at offsets that XLA cannot see. It would compile a kernel for each one."""
+    if len(sizes) <= _MOST_PLAIN_SLICES:
+        return _split(arrays, sizes)
+    offsets = list(np.cumsum([0, *sizes[:-1]], dtype=np.int32))
+    unknown = jax.lax.optimization_barrier(True)
+    hidden = jax.lax.cond(unknown, lambda: offsets, lambda: offsets[::-1])
+    take = functools.partial(jax.lax.dynamic_slice_in_dim, allow_negative_indices=False)
+    return [[take(x, *place) for place in zip(hidden, sizes, strict=True)] for x in arrays]
+
+
+@_cut.defjvp
+def _cut_jvp(sizes: tuple[int, ...], primals: Any, tangents: Any) -> Any:
+    return _cut(*primals, sizes), _split(*tangents, sizes)

@@ -44,6 +44,11 @@ def device_count(arrays: Sequence[jax.Array]) -> int:
     return max(math.prod(mesh.shape[axis] for axis in mesh.auto_axes) for mesh in meshes)
 
 
+def is_spread(array: jax.Array) -> bool:
+    """Whether `array` may be split over devices, so that rearranging it would move it."""
+    return explicit_sharding(array) is not None or device_count([array]) > 1
+
+
 def with_rows_inferred(
     function: Callable[[PyTree], jax.Array], argument: PyTree, batch: PyTree, *, has_rows: bool
 ) -> jax.Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxreg._core.data import join_rows, split_rows
 from jaxreg._core.dtypes import cast_like, is_float, widen
 from jaxreg._core.leaves import Leaves
-from jaxreg._core.sharding import vary_like
+from jaxreg._core.sharding import sharded_like, vary_like
 from jaxreg._core.types import PyTree
 
 Loss: TypeAlias = Callable[[PyTree, PyTree], jax.Array]
@@ -17,7 +17,7 @@ Loss: TypeAlias = Callable[[PyTree, PyTree], jax.Array]
 
 def example_losses(loss: Loss | None, outputs: PyTree, targets: PyTree, rows: int) -> jax.Array:
     """`loss`, summed over all axes but the first; by default Σ_outputs (ŷ - y)²."""
-    outputs = jax.tree.map(lambda x: widen(x) if is_float(x) else x, outputs)
+    outputs, targets = jax.tree.map(lambda x: widen(x) if is_float(x) else x, (outputs, targets))
     if loss is None:
         return jnp.sum(errors(outputs, targets, rows) ** 2, axis=1)
     values = jnp.asarray(loss(outputs, _laid_out_for(outputs, targets)))
@@ -59,7 +59,7 @@ class LossSurface:
 
     def curvature(self, direction: jax.Array) -> jax.Array:
         """Each example's Hessian times its row of `direction`."""
-        return self._hessian(vary_like(direction, self.base))[0]
+        return self._hessian(vary_like(sharded_like(direction, self.base), self.base))[0]
 
 
 def _squeezed(array: Any) -> list[int]:

@@ -2,6 +2,7 @@
 
 from jaxreg.penalties.balls import l1_ball, l2_ball
 from jaxreg.penalties.bounds import box, non_negative
+from jaxreg.penalties.cardinality import top_k
 from jaxreg.penalties.custom import custom_constraint, custom_penalty
 from jaxreg.penalties.groups import (
     group_lasso,
@@ -11,7 +12,6 @@ from jaxreg.penalties.groups import (
     unit_norm,
 )
 from jaxreg.penalties.inspection import Summary, summary
-from jaxreg.penalties.largest import top_k
 from jaxreg.penalties.matrices import nuclear_norm, orthogonality
 from jaxreg.penalties.nonconvex import l0, mcp, scad
 from jaxreg.penalties.norms import elastic_net, l1, l2

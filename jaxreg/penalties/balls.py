@@ -1,6 +1,5 @@
 """Budgets on the norm of all the selected leaves together."""
 
-import functools
 from typing import Any
 
 import jax
@@ -8,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxreg._core.arguments import limit
 from jaxreg._core.dtypes import total
+from jaxreg._core.reductions import largest, sums
 from jaxreg._core.selection import Where
 from jaxreg.penalties.euclidean import norm, within_norms
 from jaxreg.penalties.groups import excess
@@ -79,10 +79,9 @@ def _level(blocks: Arrays, steps: Arrays, radius: jax.Array) -> jax.Array:
     """
     tolerance = 8 * jnp.finfo(radius.dtype).eps * radius
 
-    def largest(budget: Any) -> jax.Array:
+    def capping_each_at(budget: Any) -> jax.Array:
         pairs = zip(blocks, steps, strict=True)
-        levels = [jnp.max((jnp.abs(w) - budget) / step, initial=0) for w, step in pairs]
-        return functools.reduce(jnp.maximum, levels)
+        return largest(((jnp.abs(w) - budget) / step for w, step in pairs), None, 0)
 
     def improve(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         level = state[1]
@@ -91,15 +90,16 @@ def _level(blocks: Arrays, steps: Arrays, radius: jax.Array) -> jax.Array:
         return level, jnp.where(surplus > tolerance, higher, level)
 
     # No single entry may be left with more than the radius.
-    top, start = largest(0), largest(radius)
+    top, start = capping_each_at(0), capping_each_at(radius)
     return jax.lax.while_loop(lambda s: s[1] > s[0], improve, (-1 - start, start))[1]
 
 
 def _surplus(level: Any, blocks: Arrays, steps: Arrays, radius: Any) -> tuple[jax.Array, jax.Array]:
     """By how much the norm at θ = `level` exceeds the radius, and how fast it falls with θ."""
-    norms, rates = [], []
-    for w, step in zip(blocks, steps, strict=True):
+
+    def parts(w: jax.Array, step: jax.Array) -> Arrays:
         height = jnp.abs(w) / step - level
-        norms.append(jnp.sum(jnp.where(height < 0, 0, step * height)))
-        rates.append(jnp.sum(jnp.where(height < 0, 0, step)))
-    return total(norms) - radius, total(rates)
+        return [jnp.where(height < 0, 0, x) for x in (step * height, step)]
+
+    size, rate = sums(map(parts, blocks, steps), None)
+    return size - radius, rate

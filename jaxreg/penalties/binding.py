@@ -10,11 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg._core.arguments import taint
 from jaxreg._core.dtypes import cast_like, total, wide_dtype, widen
 from jaxreg._core.leaves import Leaves, Mask, pick, put
 from jaxreg.penalties.settings import ByPath
-from jaxreg.penalties.term import Arrays, Stage, Term
+from jaxreg.penalties.term import Arrays, JointConstraint, Stage, Term
 
 
 @jax.tree_util.register_dataclass
@@ -29,7 +28,7 @@ class Binding:
     @classmethod
     def of(cls, terms: Sequence[Term], masks: Sequence[Mask], leaves: Leaves) -> "Binding":
         selected = tuple(map(any, zip(*masks, strict=True)))
-        pairs = [(_on_leaves(t, m, leaves), m) for t, m in zip(terms, masks, strict=True) if any(m)]
+        pairs = [(_fitted(t, m, leaves), m) for t, m in zip(terms, masks, strict=True) if any(m)]
         pairs.sort(key=lambda pair: pair[0].stage)
         own_masks = tuple(tuple(pick(mask, selected)) for _, mask in pairs)
         return cls(tuple(term for term, _ in pairs), own_masks, selected)
@@ -49,7 +48,6 @@ class Binding:
         return total(parts)
 
     def prox(self, ws: Arrays, steps: Arrays) -> Arrays:
-        ws = list(map(taint, ws, steps))
         for term, mask in self._pairs():
             own = pick(steps, mask)
             ws = put(ws, mask, term.proxes(pick(ws, mask), own))
@@ -87,6 +85,21 @@ class Binding:
                 terms.append(term.on_leaf(i, w))
         return found
 
+    def joined(self) -> Mask:
+        """For each leaf of the tree, whether a constraint ties it to other leaves."""
+        masks = [m for t, m in self._pairs() if isinstance(t, JointConstraint) and sum(m) > 1]
+        flags = [any(mask[i] for mask in masks) for i in range(sum(self.selected))]
+        return tuple(put(self.selected, self.selected, flags))
+
+    def on(self, positions: Sequence[int]) -> "Binding":
+        """The binding for a tree of the leaves at these positions only."""
+        terms, masks, selected = [], [], tuple(self.selected[i] for i in positions)
+        for term, ranks in zip(self.terms, self._ranks, strict=True):
+            if own := [ranks[i] for i in positions if i in ranks]:
+                terms.append(term.on_leaves(own))
+                masks.append(tuple(i in ranks for i in pick(positions, selected)))
+        return Binding(tuple(terms), tuple(masks), selected)
+
     def require_prox(self, leaves: Leaves) -> None:
         places = pick(leaves.places, self.selected)
 
@@ -95,6 +108,12 @@ class Binding:
             return repr(both[0].path) if both else None
 
         require_exact_prox(self.terms, shared)
+
+    @functools.cached_property
+    def _ranks(self) -> list[dict[int, int]]:
+        """For each term, the numbers of its leaves, by their position in the tree."""
+        positions = pick(range(len(self.selected)), self.selected)
+        return [{i: n for n, i in enumerate(pick(positions, mask))} for mask in self.masks]
 
     def _pairs(self) -> Iterator[tuple[Term, Mask]]:
         return zip(self.terms, self.masks, strict=True)
@@ -126,7 +145,7 @@ def gradient_refusal(term: Term) -> str | None:
     return flat if term.is_flat else None
 
 
-def _on_leaves(term: Term, mask: Mask, leaves: Leaves) -> Term:
+def _fitted(term: Term, mask: Mask, leaves: Leaves) -> Term:
     places, ws = pick(leaves.places, mask), leaves.pick(mask)
     fields = {
         name: x.for_leaves(name, places, ws) if isinstance(x, ByPath) else x

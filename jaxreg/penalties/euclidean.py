@@ -5,25 +5,24 @@ that `axes=None` gives a scalar for the whole list.
 """
 
 import functools
-from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxreg._core.dtypes import root
+from jaxreg._core.reductions import Axes, largest, sums
 from jaxreg.penalties.term import Arrays
 
-Axes: TypeAlias = tuple[int, ...] | None
 _MOST_ITERATIONS = 100
 
 
 def norm(arrays: Arrays, axes: Axes) -> jax.Array:
     """It neither overflows nor underflows, and has gradient 0 at zero."""
     info = jnp.finfo(arrays[0].dtype)
-    largest = jax.lax.stop_gradient(_largest(map(jnp.abs, arrays), axes))
-    unit = jnp.clip(largest, info.tiny, 1 / info.tiny)
-    return unit * root(_sum((jnp.square(x * (1 / unit)) for x in arrays), axes))
+    top = largest(map(jnp.abs, jax.lax.stop_gradient(arrays)), axes)
+    unit = jnp.clip(top, info.tiny, 1 / info.tiny)
+    return unit * root(*sums(([jnp.square(x * (1 / unit))] for x in arrays), axes))
 
 
 def within_norms(ws: Arrays, steps: Arrays, least: Any, most: Any, axes: Axes) -> Arrays:
@@ -41,9 +40,7 @@ def within_norms(ws: Arrays, steps: Arrays, least: Any, most: Any, axes: Axes) -
     stiffness = [1 / step for step in steps]
     # Measured from the pole at λ = -min(stiffness), the root is positive when a group grows too.
     pole = (
-        0
-        if least is None
-        else jnp.where(size < target, -_largest(_negated(stiffness, ws), axes), 0)
+        0 if least is None else jnp.where(size < target, -largest(_negated(stiffness, ws), axes), 0)
     )
     gaps = [each - pole for each in stiffness]
     unit = jnp.where(is_inside | is_empty, 1, target)
@@ -51,7 +48,7 @@ def within_norms(ws: Arrays, steps: Arrays, least: Any, most: Any, axes: Axes) -
         jnp.where(is_inside | is_empty, 0, w / unit) * each
         for w, each in zip(ws, stiffness, strict=True)
     ]
-    x = secular_root(axes, pulls, gaps)
+    x = secular_root(axes, pulls, gaps, jnp.ones((), size.dtype))
     results = [unit * _ratio(c, d + x) for c, d in zip(pulls, gaps, strict=True)]
     if least is not None:
         results = _filled(results, gaps, (x == 0) & (size < target) & ~is_empty, target, axes)
@@ -59,8 +56,8 @@ def within_norms(ws: Arrays, steps: Arrays, least: Any, most: Any, axes: Axes) -
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def secular_root(axes: Axes, cs: Arrays, ds: Arrays) -> jax.Array:
-    """For each group, the smallest x ≥ 0 with `Σ (c / (d + x))² ≤ 1`, where d ≥ 0.
+def secular_root(axes: Axes, cs: Arrays, ds: Arrays, a: jax.Array) -> jax.Array:
+    """For each group, the smallest x ≥ 0 with `Σ (c / (a·d + x))² ≤ 1`, where a·d ≥ 0.
 
     That sum to the power -1/2 is concave and nearly linear in x, so Newton's method climbs to
     the root from any lower bound in a few steps (Moré and Sorensen's trust-region iteration).
@@ -69,27 +66,34 @@ def secular_root(axes: Axes, cs: Arrays, ds: Arrays) -> jax.Array:
 
     def improve(state: Any) -> Any:
         x, _, iteration = state
-        step, length = _newton(x, cs, ds, axes)
-        return jnp.maximum(x + step, 0), jnp.any(length > 1 + tolerance), iteration + 1
+        step, length = _newton(x, axes, cs, ds, a)
+        is_far = jnp.any((length > 1 + tolerance) | ((length < 1 - tolerance) & (x > least)))
+        return jnp.maximum(x + step, least), is_far, iteration + 1
 
-    # No ratio is above 1 from here on, so that nothing overflows.
-    start = _largest((jnp.abs(c) - d for c, d in zip(cs, ds, strict=True)), axes)
-    state = jnp.maximum(start, 0), jnp.any(~jnp.isnan(start)), 0
+    # No ratio is above 1 from `least` on, so that nothing overflows.
+    rows = ([jnp.abs(c) - a * d, c * c, c * c * (a * d)] for c, d in zip(cs, ds, strict=True))
+    least, square, moment = sums(rows, axes, maxima=1)
+    # Jensen's lower bound is nearly the root if the d are small or alike, unless it overflows.
+    near = jnp.sqrt(square) - moment / square
+    state = jnp.where((near > least) & (near < jnp.inf), near, least), jnp.any(least >= 0), 0
     return jax.lax.while_loop(lambda s: s[1] & (s[2] < _MOST_ITERATIONS), improve, state)[0]
 
 
 @secular_root.defjvp
 def _secular_root_jvp(axes: Axes, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     x = secular_root(axes, *primals)
-    change = jax.jvp(lambda cs, ds: _newton(x, cs, ds, axes)[0], primals, tangents)[1]
+    change = jax.jvp(lambda *args: _newton(x, axes, *args)[0], primals, tangents)[1]
     return x, jnp.where(x > 0, change, 0)
 
 
-def _newton(x: jax.Array, cs: Arrays, ds: Arrays, axes: Axes) -> tuple[jax.Array, jax.Array]:
+def _newton(
+    x: jax.Array, axes: Axes, cs: Arrays, ds: Arrays, a: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     """Newton's step, and the length of the vector of ratios."""
-    inverses = [_ratio(1, d + x) for d in ds]
+    # Tied to x, or XLA would store the products before the loop.
+    inverses = [_ratio(1, (a + 0 * x) * d + x) for d in ds]
     squares = [jnp.square(c * inverse) for c, inverse in zip(cs, inverses, strict=True)]
-    square, decline = _sum(squares, axes), _sum(map(jnp.multiply, squares, inverses), axes)
+    square, decline = sums(([q, q * u] for q, u in zip(squares, inverses, strict=True)), axes)
     length = root(square)
     return (length - 1) * _ratio(square, decline), length
 
@@ -101,7 +105,7 @@ def _filled(results: Arrays, gaps: Arrays, is_short: Any, target: Any, axes: Axe
         for v, gap in zip(results, gaps, strict=True)
     ]
     missing = jnp.maximum(target**2 - norm(results, axes) ** 2, 0)
-    share = root(_ratio(missing, _sum(free, axes)))
+    share = root(_ratio(missing, *sums(zip(free), axes)))
     return [v + share * each for v, each in zip(results, free, strict=True)]
 
 
@@ -112,13 +116,3 @@ def _negated(arrays: Arrays, like: Arrays) -> Arrays:
 def _ratio(above: Any, below: jax.Array) -> jax.Array:
     """A quotient whose numerator is 0, or does not matter, wherever the denominator is."""
     return above / jnp.where(below == 0, 1, below)
-
-
-def _reduction(reduce: Any, combine: Any) -> Callable[[Iterable[jax.Array], Axes], jax.Array]:
-    return lambda arrays, axes: functools.reduce(
-        combine, (reduce(x, axes, keepdims=axes is not None) for x in arrays)
-    )
-
-
-_sum = _reduction(jnp.sum, jnp.add)
-_largest = _reduction(functools.partial(jnp.max, initial=-jnp.inf), jnp.maximum)

@@ -99,7 +99,7 @@ class GroupLasso(_Groups):
         if step.size == 1:
             size = jnp.maximum(norm([w], self.axes(w)) - threshold, 0)
         else:
-            size = secular_root(self.axes(w), [w], [threshold])
+            size = secular_root(self.axes(w), [w], [step], self.strength)
         # `size` is the norm of the result. Without a threshold, a group of zeros is not stuck.
         is_free = size + threshold == 0
         return w * jnp.where(is_free, 1, size / jnp.where(is_free, 1, size + threshold))

@@ -78,9 +78,10 @@ class SCAD(LeafTerm):
         # From step = gamma - 1 on, the result jumps from the soft threshold to w where they tie.
         tie = jnp.where(step < gamma + 1, (gamma + 1 + step) / 2, jnp.sqrt(step * (gamma + 1)))
         stretch = step / jnp.where(step < gamma - 1, gamma - 1 - step, 1)
-        soft = soft_threshold(w, step * a)
-        flat = a * jnp.maximum(gamma, tie)
-        return jnp.where(jnp.abs(w) > flat, w, soft + stretch * soft_threshold(soft, a))
+        size, flat = jnp.abs(w), a * jnp.maximum(gamma, tie)
+        soft = size - step * a
+        kept = jnp.where(soft > a, soft + stretch * (soft - a), jnp.where(soft < 0, 0, soft))
+        return jnp.where(size > flat, w, jnp.where(w < 0, -kept, kept))
 
     def slope(self, w: jax.Array) -> jax.Array:
         return self.strength

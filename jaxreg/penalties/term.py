@@ -80,6 +80,11 @@ class Term(abc.ABC):
         own = {key: x[i] if isinstance(x, list) else x for key, x in vars(self).items()}
         return jax.tree.map(lambda x: cast_like(x, w) if _is_real(x) else x, type(self)(**own))
 
+    def on_leaves(self, numbers: list[int]) -> Self:
+        """The term for some of its leaves only."""
+        lists = {k: [x[i] for i in numbers] for k, x in vars(self).items() if isinstance(x, list)}
+        return type(self)(**vars(self) | lists)
+
     def tainted(self, w: jax.Array) -> jax.Array:
         """`w`, or NaN if one of the term's numbers is. Formulas must pass NaN on."""
         numbers = [jnp.clip(x, -1, 1) for x in jax.tree.leaves(self) if _is_real(x)]
@@ -105,7 +110,7 @@ class LeafTerm(Term):
         if self.is_elementwise:
             rows = enumerate(zip(*columns, strict=True))
             return [function(self.on_leaf(i, row[0]), *row) for i, row in rows]
-        return map_stacked(lambda *row: function(self.on_leaf(0, row[0]), *row), *columns)
+        return map_stacked(lambda w, *rest: function(self.on_leaf(0, w), w, *rest), *columns)
 
 
 class JointConstraint(Term):
@@ -129,10 +134,12 @@ class JointConstraint(Term):
         blocks = layout.join(ws)
         term = self.on_leaf(0, blocks[0])
         if steps[0].ndim == 0 and all(step is steps[0] for step in steps):
-            steps = [cast_like(1, blocks[0])] * len(blocks)
+            steps, ratios = steps[:1] * len(blocks), [cast_like(1, blocks[0])] * len(blocks)
         else:
-            steps = [positive(step) for step in layout.join(steps)]
-        return layout.split([term.tainted(v) for v in term.projection(blocks, steps)])
+            steps = layout.join(steps)
+            ratios = list(map(positive, steps))
+        results = map(taint, term.projection(blocks, ratios), steps)
+        return layout.split(list(map(term.tainted, results)))
 
 
 def positive(step: jax.Array) -> jax.Array:
@@ -157,4 +164,5 @@ def _value(term: LeafTerm, w: jax.Array) -> jax.Array:
 
 @functools.partial(jax.jit, inline=True)
 def _prox(term: LeafTerm, w: jax.Array, step: jax.Array) -> jax.Array:
-    return term.prox(term.tainted(w), jnp.max(step) if term.takes_one_step else step)
+    step = jnp.max(step) if term.takes_one_step else step
+    return taint(term.prox(term.tainted(w), step), step)

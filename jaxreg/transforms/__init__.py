@@ -7,10 +7,11 @@ from jaxreg.transforms.jacobian_links import (
     add_jacobian_penalty,
     add_loss_gradient_penalty,
 )
+from jaxreg.transforms.method import Leaf, Method, Move
 from jaxreg.transforms.optimizers import prox_adagrad, prox_adam, prox_rmsprop, prox_sgd
 from jaxreg.transforms.penalty_gradients import add_penalty
 from jaxreg.transforms.projection import project
-from jaxreg.transforms.proximal import Leaf, Method, Move, proximal
+from jaxreg.transforms.proximal import proximal
 
 __all__ = [
     "Leaf",

@@ -14,7 +14,8 @@ from jaxreg._core.types import Number
 from jaxreg.penalties import Penalty
 from jaxreg.penalties.settings import Setting
 from jaxreg.transforms.injection import injectable
-from jaxreg.transforms.proximal import Leaf, Method, Move, proximal
+from jaxreg.transforms.method import Leaf, Method, Move
+from jaxreg.transforms.proximal import proximal
 
 # A weight at zero averages its gradient until the noise has this variance, in squared slopes,
 # but never over more than a fraction of the steps so far.
@@ -85,12 +86,16 @@ def prox_adam(
 
     def advance(leaf: Leaf) -> Move:
         gradient, t = leaf.gradient, leaf.t
-        nu = _average(leaf.moments["nu"], gradient * gradient, cast_like(1 - b2, t))
-        mean_square = nu / (1 - cast_like(b2, t) ** t)
-        share = _share(leaf, mean_square, cast_like(1 - b1, t))
+        # Used as a factor, since XLA would store a quotient.
+        unbiasing = 1 / (1 - cast_like(b2, t) ** t)
+        noise = jnp.mean(leaf.moments["nu"]) * unbiasing
+        share = _share(leaf, noise, cast_like(1 - b1, t))
+        # Never 0, but XLA must see that the mean comes first, or it copies the old moment.
+        nu_share = jnp.where(noise < 0, 0, cast_like(1 - b2, t))
+        nu = _average(leaf.moments["nu"], gradient * gradient, nu_share)
         mu = _average(leaf.moments["mu"], gradient, share)
         filled, next_filled = (1 - cast_like(b1, t) ** steps for steps in (t, t + 1))
-        move = Move(mu / filled, {"mu": mu, "nu": nu}, root(mean_square) + cast_like(eps, t))
+        move = Move(mu * (1 / filled), {"mu": mu, "nu": nu}, root(nu * unbiasing) + cast_like(eps, t))
         if not nesterov:
             return move
         direction = _average(mu / next_filled, gradient / filled, share)
@@ -167,9 +172,12 @@ def _average(old: jax.Array, new: jax.Array, share: jax.Array) -> jax.Array:
     return share * new + (1 - share) * old
 
 
-def _share(leaf: Leaf, mean_square: jax.Array, usual: jax.Array) -> jax.Array:
-    """The newest gradient's weight in the first moment, which keeps half that share of noise."""
+def _share(leaf: Leaf, noise: jax.Array, usual: jax.Array) -> jax.Array:
+    """The newest gradient's weight in the first moment, which keeps half that share of `noise`.
+
+    It must not depend on that gradient, or skewed noise would move the fixed points.
+    """
     needed = 2 * _RESTING_VARIANCE * jnp.square(leaf.slope)
-    is_noisy = (leaf.param == 0) & (needed > 0) & (needed < usual * mean_square)
-    quiet = needed / jnp.where(is_noisy, mean_square, 1)
-    return jnp.where(is_noisy, jnp.clip(quiet, 1 / (_RESTING_SPAN * leaf.t), usual), usual)
+    is_noisy = (needed > 0) & (needed < usual * noise)
+    quiet = jnp.clip(needed / jnp.where(is_noisy, noise, 1), 1 / (_RESTING_SPAN * leaf.t), usual)
+    return jnp.where(leaf.param == 0, jnp.where(is_noisy, quiet, usual), usual)

@@ -1,0 +1,89 @@
+"""Finding the k largest entries by counting, which is much quicker than a sort."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg._core.reductions import sums
+from jaxreg.penalties.term import Arrays
+
+# A pass tries the middle, for a sure end, and these offsets from where a line predicts the answer.
+_OFFSETS = -1 / 32, 0, 1 / 32
+# The first pass tries these shares of the largest entry, and the smallest number above zero.
+_FIRST_SHARES = 2**-1, 2**-3, 2**-8
+
+
+class _Bracket(NamedTuple):
+    """`many ≥ k` keys are at least `low`, and `few < k` are above `high`."""
+
+    low: jax.Array
+    high: jax.Array
+    many: jax.Array
+    few: jax.Array
+
+
+def largest_entries(arrays: Arrays, k: jax.Array, top: jax.Array) -> Arrays:
+    """Masks of the k entries of largest size, `top` being the largest. Ties go to the first.
+
+    Zeros that tie are all kept.
+    """
+    size = sum(x.size for x in arrays)
+    first = [*(_key(top * share) for share in _FIRST_SHARES), jnp.ones_like(_key(top))]
+    found = _search(lambda: map(_key, arrays), k, size, _key(top), first)
+
+    def places() -> Iterable[jax.Array]:
+        """For an entry that ties, its position from the end; otherwise -1."""
+        last = size - 1
+        for x in arrays:
+            yield jnp.where(_key(x) == found.low, last - _positions(x.shape), -1)
+            last -= x.size
+
+    tied = found.many - found.few
+    wanted = jnp.where(found.low == 0, tied, k - found.few)
+    end = jnp.full_like(tied, size)
+    cut = _search(places, wanted, tied, end, [end // 2] * len(first)).low
+    pairs = zip(arrays, places(), strict=True)
+    return [((_key(x) > found.low) | (place >= cut)) & (k > 0) for x, place in pairs]
+
+
+def _search(
+    keys: Callable[[], Iterable[jax.Array]], k: jax.Array, size: Any, top: jax.Array, first: Arrays
+) -> _Bracket:
+    """Narrow down until exactly k keys are at least `low`, or they tie there.
+
+    `size` of the keys lie in [0, `top`]. They are made anew in each pass, which saves storing them.
+    """
+
+    def is_open(state: tuple[_Bracket, Arrays]) -> jax.Array:
+        return (state[0].low < state[0].high) & (state[0].many > k) & (k > 0)
+
+    def narrow(state: tuple[_Bracket, Arrays]) -> tuple[_Bracket, Arrays]:
+        (low, high, many, few), trials = state
+        trials = [jnp.clip(x, low + 1, high) for x in trials]
+        counts = sums(([(key >= x).astype(jnp.int32) for x in trials] for key in keys()), None)
+        for x, count in zip(trials, counts, strict=True):
+            rises, falls = (count >= k) & (x > low), (count < k) & (x <= high)
+            low, many = jnp.where(rises, x, low), jnp.where(rises, count, many)
+            high, few = jnp.where(falls, x - 1, high), jnp.where(falls, count, few)
+        width = (high - low).astype(jnp.float32)
+        predicted = (many - k).astype(jnp.float32) / (many - few).astype(jnp.float32)
+        shares = [0.5, *(jnp.clip(predicted + offset, 0, 0.999) for offset in _OFFSETS)]
+        trials = [low + 1 + (share * width).astype(low.dtype) for share in shares]
+        return _Bracket(low, high, many, few), trials
+
+    none = jnp.zeros_like(top, jnp.int32)
+    whole = _Bracket(0 * top, top, none + size, none)
+    return jax.lax.while_loop(is_open, narrow, (whole, first))[0]
+
+
+def _key(x: jax.Array) -> jax.Array:
+    """The bits of |x|, which sort as the sizes do."""
+    return jax.lax.bitcast_convert_type(jnp.abs(x), np.dtype(f"int{8 * x.dtype.itemsize}"))
+
+
+def _positions(shape: tuple[int, ...]) -> jax.Array:
+    return jnp.arange(math.prod(shape), dtype=jnp.int32).reshape(shape)
