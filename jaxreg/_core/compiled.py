@@ -46,6 +46,23 @@ class Packed:
         return self.treedef.unflatten(put(self.others, self.mask, arrays))
 
 
+class Snapshot:
+    """A user's function as a static argument: equal to another if both read the same values."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._marks, self._kept_alive = _fingerprint(function)
+
+    def __call__(self, *args: Any) -> Any:
+        return self._function(*args)
+
+    def __hash__(self) -> int:
+        return hash(self._marks)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Snapshot) and self._marks == other._marks
+
+
 def compiled(function: Function) -> Function:
     """Compile once per set of shapes and of the values that the arguments' functions can read.
 
@@ -62,8 +79,7 @@ def compiled(function: Function) -> Function:
             return Packed.of(function(*args, **kwargs))
 
         def identify() -> tuple[Any, list[Any]]:
-            found = list(_reachable(packed.others, {}))
-            marks = tuple((type(x), x) if isinstance(x, _PLAIN) else id(x) for x in found)
+            marks, found = _fingerprint(packed.others)
             return (function, packed.treedef, packed.mask, marks), found
 
         known = _programs.get(identify()[0])
@@ -85,6 +101,12 @@ def _remember(program: Callable[..., Any], key: Hashable, found: list[Any]) -> N
     forget = functools.partial(_programs.pop, key)  # The dead reference serves as pop's default.
     references = [weakref.ref(x, forget) if type(x).__weakrefoffset__ else x for x in found]
     _programs[key] = program, references
+
+
+def _fingerprint(value: Any) -> tuple[Any, list[Any]]:
+    """A key for all that `value` can read, which holds while those objects live."""
+    found = list(_reachable(value, {}))
+    return tuple((type(x), x) if isinstance(x, _PLAIN) else id(x) for x in found), found
 
 
 def _reachable(value: Any, seen: dict[int, int]) -> Iterator[Any]:

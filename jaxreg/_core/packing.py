@@ -24,7 +24,7 @@ def map_stacked(function: Callable[..., PyTree], *columns: Sequence[PyTree]) -> 
 
     The first column holds arrays. An object that those rows share is passed as it is.
     """
-    rows = [jax.tree.flatten(row) for row in zip(*columns, strict=True)]
+    rows: list[Any] = [jax.tree.flatten(row) for row in zip(*columns, strict=True)]
     kinds = [(treedef, *map(jax.typeof, leaves)) for leaves, treedef in rows]
     results: dict[int, PyTree] = {}
     for members in _packs(columns[0], kinds):
@@ -99,12 +99,16 @@ def _cut(arrays: list[jax.Array], sizes: tuple[int, ...]) -> list[list[jax.Array
     if len(sizes) <= _MOST_PLAIN_SLICES:
         return _split(arrays, sizes)
     offsets = list(np.cumsum([0, *sizes[:-1]], dtype=np.int32))
-    unknown = jax.lax.optimization_barrier(True)
-    hidden = jax.lax.cond(unknown, lambda: offsets, lambda: offsets[::-1])
+    # The arrays pass through too, or each slice would get a copy of the code that makes them.
+    arrays, hidden = jax.lax.cond(
+        jax.lax.optimization_barrier(True),
+        lambda: (arrays, offsets),
+        lambda: (list(map(jnp.zeros_like, arrays)), offsets[::-1]),
+    )
     take = functools.partial(jax.lax.dynamic_slice_in_dim, allow_negative_indices=False)
     return [[take(x, *place) for place in zip(hidden, sizes, strict=True)] for x in arrays]
 
 
 @_cut.defjvp
 def _cut_jvp(sizes: tuple[int, ...], primals: Any, tangents: Any) -> Any:
-    return _cut(*primals, sizes), _split(*tangents, sizes)
+    return _cut(primals[0], sizes), _split(tangents[0], sizes)

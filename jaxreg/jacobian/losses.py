@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxreg._core.data import join_rows, split_rows
 from jaxreg._core.dtypes import cast_like, is_float, widen
 from jaxreg._core.leaves import Leaves
-from jaxreg._core.sharding import sharded_like, vary_like
+from jaxreg._core.sharding import replicated, sharded_like, vary_like
 from jaxreg._core.types import PyTree
 
 Loss: TypeAlias = Callable[[PyTree, PyTree], jax.Array]
@@ -59,7 +59,8 @@ class LossSurface:
 
     def curvature(self, direction: jax.Array) -> jax.Array:
         """Each example's Hessian times its row of `direction`."""
-        return self._hessian(vary_like(sharded_like(direction, self.base), self.base))[0]
+        direction = vary_like(sharded_like(direction, self.base), self.base)
+        return replicated(self._hessian(direction)[0])
 
 
 def _squeezed(array: Any) -> list[int]:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxreg._core import arguments
 from jaxreg._core.display import is_traced
 from jaxreg._core.dtypes import cast_like, total
-from jaxreg._core.reductions import largest
+from jaxreg._core.reductions import sums
 from jaxreg._core.selection import Where
 from jaxreg.penalties.order_statistics import largest_entries
 from jaxreg.penalties.penalty import Penalty, single
@@ -36,7 +36,7 @@ def top_k(
     """
     if (k is None) == (fraction is None):
         raise ValueError("top_k needs either k or fraction")
-    k = None if k is None else setting("k", k, _whole)
+    k = None if k is None else setting("k", k, _nearest_whole if callable(k) else _whole)
     fraction = None if fraction is None else setting("fraction", fraction, arguments.fraction)
     return single((TopKPerLeaf if per_leaf else TopK)(k, fraction), where)
 
@@ -47,13 +47,13 @@ class TopK(JointConstraint):
     name = "top_k"
 
     def violation(self, blocks: Arrays) -> jax.Array:
-        k, validity = self._budget(blocks, largest(map(jnp.abs, blocks), None, 0))
+        k, validity = self._budget(blocks, _top(blocks))
         return cast_like(sum(map(jnp.count_nonzero, blocks)) > k, validity) * validity
 
     def projection(self, blocks: Arrays, steps: Arrays) -> Arrays:
         # Zeroing an entry costs w²/step.
         costs = [w * jax.lax.rsqrt(step) for w, step in zip(blocks, steps, strict=True)]
-        top = largest(map(jnp.abs, jax.lax.stop_gradient(costs)), None, 0)
+        top = _top(costs)
         k, validity = self._budget(blocks, top)
         kept = largest_entries(costs, k, top)
         return [validity * jnp.where(keep, w, 0) for keep, w in zip(kept, blocks, strict=True)]
@@ -105,6 +105,17 @@ class TopKPerLeaf(LeafTerm):
 
     def _joint(self) -> TopK:
         return TopK(self.k, self.fraction)
+
+
+def _top(arrays: Arrays) -> jax.Array:
+    """The largest size, or NaN. A maximum alone may drop that."""
+    sizes = list(map(jnp.abs, jax.lax.stop_gradient(arrays)))
+    top, whole = sums(zip(sizes, sizes, strict=True), None, maxima=1)
+    return jnp.where(jnp.isnan(whole), whole, top)
+
+
+def _nearest_whole(name: str, value: Any) -> Any:
+    return _whole(name, round(value, 0))
 
 
 def _whole(name: str, value: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxreg._core.compiled import Snapshot
 from jaxreg._core.dtypes import cast_like
 from jaxreg._core.selection import Where
 from jaxreg.penalties.euclidean import norm
@@ -33,11 +34,9 @@ def custom_penalty(
     >>> print(squares.prox(jnp.array([3.0]), 1.0))
     [1.5]
     """
-    _require_function("value", value)
-    if prox is not None:
-        _require_function("prox", prox)
+    formulas = _formula("value", value), None if prox is None else _formula("prox", prox)
     kind = _ValueOnly if prox is None else _ElementwisePenalty if elementwise else _Penalty
-    return single(kind(setting("strength", strength), value, prox), where)
+    return single(kind(setting("strength", strength), *formulas), where)
 
 
 def custom_constraint(
@@ -50,8 +49,8 @@ def custom_constraint(
     [[0. 1.]
      [1. 0.]]
     """
-    _require_function("projection", projection)
-    return single((_ElementwiseConstraint if elementwise else _Constraint)(projection), where)
+    kind = _ElementwiseConstraint if elementwise else _Constraint
+    return single(kind(_formula("projection", projection)), where)
 
 
 class _Penalty(LeafTerm):
@@ -102,9 +101,10 @@ class _ElementwiseConstraint(_Constraint):
     takes_one_step, is_elementwise = False, True
 
 
-def _require_function(name: str, function: Any) -> None:
+def _formula(name: str, function: Any) -> Snapshot:
     if not callable(function):
         raise ValueError(f"{name} must be a function of one leaf, got {function!r}")
+    return Snapshot(function)
 
 
 def _like(name: str, result: Any, w: jax.Array) -> jax.Array:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxreg._core.arguments import above, taint
+from jaxreg._core.arguments import above
 from jaxreg._core.dtypes import root
 from jaxreg._core.selection import Where
 from jaxreg.penalties.norms import absolute, soft_threshold
@@ -92,8 +92,7 @@ class L0(LeafTerm):
     name, is_elementwise, is_flat = "l0", True, True
 
     def value(self, w: jax.Array) -> jax.Array:
-        nonzeros = jnp.count_nonzero(w).astype(w.dtype)
-        return taint(self.strength * nonzeros, jnp.sum(jnp.sign(w)))
+        return self.strength * jnp.count_nonzero(w).astype(w.dtype)
 
     def prox(self, w: jax.Array, step: jax.Array) -> jax.Array:
         return jnp.where(jnp.abs(w) < jnp.sqrt(2 * step * self.strength), 0, w)

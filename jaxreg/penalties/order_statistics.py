@@ -71,7 +71,7 @@ def _search(
             high, few = jnp.where(falls, x - 1, high), jnp.where(falls, count, few)
         width = (high - low).astype(jnp.float32)
         predicted = (many - k).astype(jnp.float32) / (many - few).astype(jnp.float32)
-        shares = [0.5, *(jnp.clip(predicted + offset, 0, 0.999) for offset in _OFFSETS)]
+        shares: list[Any] = [0.5, *(jnp.clip(predicted + offset, 0, 0.999) for offset in _OFFSETS)]
         trials = [low + 1 + (share * width).astype(low.dtype) for share in shares]
         return _Bracket(low, high, many, few), trials
 

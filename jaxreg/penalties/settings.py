@@ -85,6 +85,8 @@ class ByPath:
 def fitting(name: str, array: Any, place: Place, w: Any) -> Any:
     """`array`, with the rank of the leaf `w`, to which it must broadcast."""
     shape, missing = np.shape(array), np.ndim(w) - np.ndim(array)
+    if shape and [n for n in shape if n != 1] == [n for n in np.shape(w) if n != 1]:
+        return array.reshape(np.shape(w))  # Such as a column for a vector.
     sizes = zip(shape[::-1], np.shape(w)[::-1], strict=False)
     if missing < 0 or any(ours not in (1, theirs) for ours, theirs in sizes):
         raise ValueError(f"{name} has shape {shape} at {place.path!r}, not {np.shape(w)}")

@@ -159,7 +159,10 @@ def _is_real(number: Any) -> bool:
 # Jitted, so that leaves of one shape are traced once.
 @functools.partial(jax.jit, inline=True)
 def _value(term: LeafTerm, w: jax.Array) -> jax.Array:
-    return term.value(term.tainted(w))
+    w = term.tainted(w)
+    # A count ignores NaN, and so does a large maximum on JAX 0.10's CPU back end.
+    is_blind = term.is_constraint or term.is_flat
+    return taint(term.value(w), jnp.sum(jnp.sign(w))) if is_blind else term.value(w)
 
 
 @functools.partial(jax.jit, inline=True)

@@ -1,6 +1,5 @@
 """`proximal`: a method and a penalty as an Optax optimizer. Every `prox_*` optimizer is one."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxreg._core.arguments import nonnegative
+from jaxreg._core.compiled import Snapshot
 from jaxreg._core.dtypes import wide_dtype
 from jaxreg._core.leaves import Leaves, pick, put
 from jaxreg._core.selection import Where, as_selection
@@ -51,6 +51,9 @@ def proximal(
     if weight_decay is None and decay_where is not None:
         raise ValueError("decay_where picks the leaves for weight_decay, which is not given")
     rate_at, decayed = _by_step("learning_rate", learning_rate), as_selection(decay_where)
+    advance = method.advance
+    if not isinstance(advance, jax.tree_util.Partial):
+        advance = jax.tree_util.Partial(Snapshot(advance))
     decay_at = None if weight_decay is None else _by_step("weight_decay", weight_decay)
 
     def init(params: PyTree) -> ProximalState:
@@ -84,8 +87,8 @@ def proximal(
             for i in positions
         ]
         binding = bound_for_prox(penalty.at(state.count), leaves).on(positions)
-        results = step(
-            binding, held, tuple(pick(decays, trained)), count, rate_at(state.count), decay
+        results = proximal_step(
+            advance, binding, held, tuple(pick(decays, trained)), count, rate_at(state.count), decay
         )
         rest = [
             None if g is None or own else jnp.zeros_like(w)
@@ -98,9 +101,6 @@ def proximal(
         updates = Leaves.of(updates).treedef.unflatten(put(rest, trained, [u for u, _ in results]))
         return updates, ProximalState(count, trees)
 
-    # Jitted, so that leaves of one shape are traced once and an eager call compiles no loop anew.
-    advance = jax.jit(method.advance, inline=True)
-    step = jax.jit(functools.partial(proximal_step, advance), static_argnums=2, inline=True)
     return optax.GradientTransformationExtraArgs(init, update)
 
 

@@ -29,6 +29,7 @@ class Held(NamedTuple):
     moments: Moments
 
 
+@functools.partial(jax.jit, static_argnums=3, inline=True)
 def proximal_step(
     advance: Callable[[Leaf], Move],
     binding: Binding,
@@ -38,7 +39,7 @@ def proximal_step(
     rate: jax.Array,
     decay: jax.Array | None,
 ) -> list[Result]:
-    """The update and the moments of each leaf."""
+    """The update and the moments of each leaf. `advance` must be a pytree."""
     step = functools.partial(_step, advance, count, rate)
     decays = [decay if chosen else None for chosen in decayed]
     if len(held) <= _MOST_UNSTACKED and all(term.is_elementwise for term in binding.terms):
@@ -72,7 +73,7 @@ def _step(
     moves = [
         Move(jnp.zeros_like(w), moments, gain=0.0)
         if gradient is None
-        else advance(Leaf(w, cast_like(gradient, w), moments, cast_like(count, w), slope))
+        else _advance(advance, Leaf(w, cast_like(gradient, w), moments, cast_like(count, w), slope))
         for w, (_, gradient, moments), slope in zip(ws, held, slopes, strict=True)
     ]
     rates = _rates(binding, [leaf.param for leaf in held], moves, slopes, count, rate)
@@ -91,6 +92,12 @@ def _step(
         (None if leaf.gradient is None else rounded(leaf.param, update, count, own), move.moments)
         for leaf, update, own, move in zip(held, updates, terms, moves, strict=True)
     ]
+
+
+# Jitted, so that leaves of one shape are traced once.
+@functools.partial(jax.jit, inline=True)
+def _advance(advance: Callable[[Leaf], Move], leaf: Leaf) -> Move:
+    return advance(leaf)
 
 
 def _rates(

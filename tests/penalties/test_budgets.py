@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from scipy.optimize import brentq
 
@@ -108,6 +109,15 @@ def test_k_sweeps_and_a_bad_k_is_refused(float64):
         jaxreg.top_k(0.1)
     with pytest.raises(ValueError, match="either k or fraction"):
         jaxreg.top_k()
+
+
+def test_a_schedule_of_k_is_rounded():
+    budget = jaxreg.top_k(optax.linear_schedule(10, 0, 3))
+
+    def count(step):
+        return jnp.count_nonzero(budget.at(step).prox(normal(10), 1.0))
+
+    assert count(1) == jax.jit(count)(1) == 7
 
 
 def test_large_and_small_leaves_of_mixed_dtypes_share_a_budget():

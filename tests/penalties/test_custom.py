@@ -38,6 +38,16 @@ def test_formulas_are_told_apart_and_strengths_sweep():
     assert_close(swept(jnp.array([0.0, 1.0])), jnp.stack([W, soft(W, 0.5)]))
 
 
+def test_a_formula_that_reads_a_rebound_variable_is_not_stale():
+    def power(w):
+        return w**exponent
+
+    values = []
+    for exponent in 1, 2:  # noqa: B007
+        values.append(jaxreg.custom_penalty(1.0, power).value(jnp.full(1, 3.0)))
+    assert values == [3, 9]
+
+
 def test_misuse_is_named():
     with pytest.raises(ValueError, match="no prox"):
         jaxreg.custom_penalty(1.0, jnp.abs).prox(W, 1.0)

@@ -127,8 +127,8 @@ def test_zeros_give_finite_values_and_gradients(name):
 
 @pytest.mark.parametrize("name", KINDS)
 def test_a_nan_weight_is_never_hidden(name):
-    w, penalty = W.at[1, 1].set(jnp.nan), KINDS[name].make(A)
-    assert not np.isfinite(penalty.value(w))
+    w, penalty = 1e-3 * abs(normal(20_011, 2)).at[1, 1].set(jnp.nan), KINDS[name].make(A)
+    assert np.isnan(penalty.value(w))
     assert np.isnan(penalty.prox(w, 1.0)[1, 1])
     assert np.isnan(penalty.prox(w, steps_for(name, w))[1, 1])
 

@@ -102,7 +102,7 @@ def test_lists_and_python_floats_count():
 
 @pytest.mark.parametrize(
     ("step", "message"),
-    [({"a": jnp.ones((3, 1))}, r"shape \(3, 1\) at 'a'"), ({"b": 1.0}, "step must be a tree like")],
+    [({"a": jnp.ones((3, 2))}, r"shape \(3, 2\) at 'a'"), ({"b": 1.0}, "step must be a tree like")],
 )
 def test_a_step_of_the_wrong_form_is_refused(step, message):
     with pytest.raises(ValueError, match=message):
@@ -132,6 +132,12 @@ def test_arrays_for_each_leaf_are_matched_by_path():
         jaxreg.l2(2.0, toward={"body": start["body"]}).value(params)
     with pytest.raises(ValueError, match="weights must be finite and at least 0"):
         jaxreg.l1(1.0, weights=[1, -1])
+
+
+def test_a_column_serves_for_a_vector():
+    vector = np.array([1.0, 2.0, 3.0])
+    assert jaxreg.l1(1.0, weights=vector[:, None]).value(vector) == 14
+    assert jaxreg.l2(2.0, toward=2 * vector).value(vector[:, None]) == 14
 
 
 def test_the_starting_point_outlives_donation():

@@ -8,6 +8,7 @@ from sklearn.linear_model import ElasticNet
 from sklearn.preprocessing import scale
 
 import jaxreg
+from tests.penalties.kinds import KINDS
 from tests.support import assert_close, assert_equal, descend, init_mlp, normal, squared_loss
 
 OPTIMIZERS = {
@@ -168,6 +169,54 @@ def test_a_frozen_leaf_stays_and_keeps_its_share_of_a_budget():
         updates, _ = optimizer.update(gradients, optimizer.init(params), params)
         assert updates["frozen"] is None
         assert_close(params["free"] + updates["free"], np.array([4.0]))
+
+
+def test_an_optimizer_that_is_built_anew_compiles_nothing(caplog):
+    optimizer = optax.inject_hyperparams(jaxreg.prox_adam)(0.1, jaxreg.max_norm(1, group_axis=0))
+    w = normal(3, 2)
+    state = optimizer.init(w)
+    for is_logged in False, False, True:
+        with jax.log_compiles(is_logged):
+            _, state = optimizer.update(w, state, w)
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("kind", ["weighted_l1", "group_lasso", "nuclear_norm", "l1_ball"])
+def test_many_leaves_step_as_they_do_in_small_trees(kind):
+    """Past 64 leaves, those of one type are stepped as a stack."""
+    params = {f"{i:02}": normal(3 + i % 2, 2, seed=i) for i in range(70)}
+    params["69"] = params["69"].astype(jnp.bfloat16)
+    anchors = jax.tree.map(jnp.cos, params)
+
+    def stepped(names, strength):
+        own = {name: params[name] for name in names}
+        penalty = KINDS[kind].make(strength, where=["0*", "69"] if kind == "l1_ball" else None)
+        optimizer = jaxreg.prox_adam(
+            0.1, penalty + jaxreg.l2(0.5, toward=anchors), weight_decay=0.1, decay_where="*1"
+        )
+        return descend(optimizer, lambda p: optax.tree.vdot(p, p).astype("float32"), own, 2)
+
+    some = [*list(params)[:10], "41", "68", "69"] if kind == "l1_ball" else ["01", "68", "69"]
+    whole, part = (
+        jax.jit(lambda a, names=names: jax.jvp(lambda a: stepped(names, a), (a,), (1.0,)))(0.7)
+        for names in (params, some)
+    )
+    assert_close([{name: tree[name] for name in some} for tree in whole], part)
+
+
+@pytest.mark.parametrize("kind", ["group_lasso", "min_max_norm", "l1_ball", "top_k"])
+def test_each_device_of_a_shard_map_can_train_its_own_model(kind):
+    def train(params):
+        optimizer = jaxreg.prox_adam(0.1, KINDS[kind].make(0.5))
+        return optimizer.update(params, optimizer.init(params), params)[0]
+
+    params = [normal(8, 2, seed=i) for i in range(9)] + [normal(40_000, 2)]
+    mesh = jax.sharding.Mesh(jax.devices("cpu"), "models")
+    both = jax.jit(
+        jax.shard_map(train, mesh=mesh, in_specs=jax.P("models"), out_specs=jax.P("models"))
+    )
+    first = jax.tree.map(lambda w: np.asarray(w)[: len(w) // 2], (params, both(params)))
+    assert_close(first[1], train(first[0]))
 
 
 def test_statistics_and_integers_do_not_move():
