@@ -10,7 +10,7 @@ import optax
 import jaxreg
 from bench.harness import Comparison, eager, jitted
 from bench.optimizers import stepping
-from bench.problems import assert_same, normal
+from bench.problems import assert_same, classification_loss, digits, init_mlp, normal
 
 with warnings.catch_warnings(action="ignore"):  # It says that it is no longer maintained.
     from jaxopt import projection, prox
@@ -133,6 +133,33 @@ def other_interfaces():
         )
 
 
+def in_training():
+    """Groups that are dying make the search take more passes than those that are alive."""
+    params, (train, _) = init_mlp(64, 256, 256, 10), digits()
+
+    def fitting(name, optimizer):
+        settings = {"key": 0, "steps": 500, "batch_size": 64}
+        return jitted(
+            name,
+            lambda p, data: jaxreg.fit(classification_loss, p, optimizer, data, **settings).params,
+            params,
+            train,
+        )
+
+    peer = fitting("optax.adamw", optax.adamw(1e-2))
+    for name, penalty in {
+        "l1": jaxreg.l1(1e-4, where=jaxreg.weights),
+        "group_lasso": jaxreg.group_lasso(1e-3, group_axis=-1),
+        "max_norm": jaxreg.max_norm(1.0, group_axis=-1),
+        "l1_ball": jaxreg.l1_ball(500.0, where=jaxreg.weights),
+        "top_k": jaxreg.top_k(fraction=0.1, where=jaxreg.weights),
+    }.items():
+        ours = fitting("jaxreg", jaxreg.prox_adam(1e-2, penalty))
+        yield Comparison(
+            f"500 steps of fit on digits, MLP 64-256-256-10, {name}", ours, [(peer, None)]
+        )
+
+
 def _joined(tree):
     return jnp.concatenate([w.ravel() for w in tree])
 
@@ -142,5 +169,6 @@ ROWS = {
     "top-k": top_k,
     "separable": separable,
     "prox-groups": in_adam,
+    "prox-training": in_training,
     "prox-calls": other_interfaces,
 }

@@ -34,15 +34,13 @@ def map_stacked(function: Callable[..., PyTree], *columns: Sequence[PyTree]) -> 
             continue
         axes = [None if all(x is part[0] for x in part) else 0 for part in parts]
         stacks = [jnp.stack(p) if axis == 0 else p[0] for p, axis in zip(parts, axes, strict=True)]
-        mapped = jax.vmap(
-            lambda leaves, treedef=treedef: function(*treedef.unflatten(leaves)),
-            (axes,),
-            axis_size=len(members),
-        )
+        mapped = jax.vmap(_on_leaves(function, treedef), (axes,), axis_size=len(members))
         outputs, structure = jax.tree.flatten(mapped(stacks))
         pieces = _cut(outputs, (1,) * len(members))
         for i, member in enumerate(members):
-            results[member] = structure.unflatten(jax.lax.squeeze(x[i], [0]) for x in pieces)
+            results[member] = jax.tree.unflatten(
+                structure, [jax.lax.squeeze(x[i], [0]) for x in pieces]
+            )
     return [results[i] for i in range(len(rows))]
 
 
@@ -61,7 +59,8 @@ class Blocks:
             if len(members) == 1:
                 return arrays[members[0]]
             parts = [jnp.broadcast_to(arrays[i], self._leaves[i].shape).ravel() for i in members]
-            return jnp.concatenate([part.astype(self._dtype) for part in parts])
+            # A concatenation that also computes its parts runs ten times slower on CPU.
+            return jnp.concatenate(opaque([part.astype(self._dtype) for part in parts]))
 
         return [block(members).astype(self._dtype) for members in self._packs]
 
@@ -73,6 +72,19 @@ class Blocks:
             pieces = _cut([block], sizes)[0] if len(members) > 1 else [block]
             parts.update(zip(members, pieces, strict=True))
         return [parts[i].reshape(x.shape).astype(x.dtype) for i, x in enumerate(self._leaves)]
+
+
+def opaque(tree: PyTree) -> PyTree:
+    """`tree`, with nothing for XLA to copy into the kernels that use it, or to tell them apart by.
+
+    Equal kernels are compiled once. On JAX 0.10 a barrier alone is gone before fusion.
+    """
+    unknown = jax.lax.optimization_barrier(True)
+    return jax.lax.cond(unknown, lambda: tree, lambda: jax.tree.map(jnp.zeros_like, tree))
+
+
+def _on_leaves(function: Callable[..., PyTree], treedef: Any) -> Callable[[list[Any]], PyTree]:
+    return lambda leaves: function(*treedef.unflatten(leaves))
 
 
 def _packs(leaves: Sequence[jax.Array], kinds: Sequence[Hashable]) -> list[list[int]]:
@@ -100,11 +112,7 @@ def _cut(arrays: list[jax.Array], sizes: tuple[int, ...]) -> list[list[jax.Array
         return _split(arrays, sizes)
     offsets = list(np.cumsum([0, *sizes[:-1]], dtype=np.int32))
     # The arrays pass through too, or each slice would get a copy of the code that makes them.
-    arrays, hidden = jax.lax.cond(
-        jax.lax.optimization_barrier(True),
-        lambda: (arrays, offsets),
-        lambda: (list(map(jnp.zeros_like, arrays)), offsets[::-1]),
-    )
+    arrays, hidden = opaque((arrays, offsets))
     take = functools.partial(jax.lax.dynamic_slice_in_dim, allow_negative_indices=False)
     return [[take(x, *place) for place in zip(hidden, sizes, strict=True)] for x in arrays]
 

@@ -11,12 +11,13 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
+from jaxreg._core.packing import opaque
 from jaxreg._core.sharding import is_spread
 
 Axes: TypeAlias = tuple[int, ...] | None
 Arrays: TypeAlias = Sequence[jax.Array]
 
-_FEWEST_ENTRIES = 2**14
+_FEWEST_ENTRIES, _MOST_CHAINED = 2**14, 8
 _FOLDS = sorted(range(5, 30), key=lambda fold: abs(fold - 10))
 
 
@@ -28,18 +29,25 @@ def sums(rows: Iterable[Arrays], axes: Axes, *, maxima: int = 0) -> list[jax.Arr
     differentiate it.
     """
     columns = list(zip(*(_begun(list(row), axes, maxima) for row in rows), strict=True))
-    return [largest(column, axes, 0) for column in columns[:maxima]] + [
-        functools.reduce(
-            jnp.add, (jnp.sum(x, axes, x.dtype, keepdims=axes is not None) for x in xs)
-        )
-        for xs in columns[maxima:]
-    ]
+
+    def total(column: Arrays) -> jax.Array:
+        return _combined(jnp.sum, [x.sum(axes, x.dtype, keepdims=axes is not None) for x in column])
+
+    return [largest(x, axes, 0) if i < maxima else total(x) for i, x in enumerate(columns)]
 
 
 def largest(arrays: Iterable[jax.Array], axes: Axes, initial: Any = -jnp.inf) -> jax.Array:
-    """The maximum over `axes` and over the arrays, shaped as in `sums`."""
-    parts = (jnp.max(x, axes, keepdims=axes is not None, initial=initial) for x in arrays)
-    return functools.reduce(jnp.maximum, parts)
+    """The maximum over `axes` and over the arrays, shaped as in `sums`. It may drop NaN."""
+    parts = [jnp.max(x, axes, keepdims=axes is not None, initial=initial) for x in arrays]
+    return _combined(jnp.max, parts)
+
+
+def _combined(reduce: Any, parts: Arrays) -> jax.Array:
+    if len(parts) == 1:
+        return parts[0]
+    # XLA would copy a long chain of additions into each of its users, and compile for minutes.
+    stack = opaque(jnp.stack(opaque(parts))) if len(parts) > _MOST_CHAINED else jnp.stack(parts)
+    return reduce(stack, 0).astype(stack.dtype)
 
 
 def _begun(row: list[jax.Array], axes: Axes, maxima: int) -> Arrays:

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg._core.arguments import limit
-from jaxreg._core.dtypes import total
 from jaxreg._core.reductions import largest, sums
 from jaxreg._core.selection import Where
 from jaxreg.penalties.euclidean import norm, within_norms
@@ -50,7 +49,7 @@ class L1Ball(JointConstraint):
     name = "l1_ball"
 
     def violation(self, blocks: Arrays) -> jax.Array:
-        return excess(total([jnp.abs(w).sum() for w in blocks]), self.radius)
+        return excess(sums(([jnp.abs(w)] for w in blocks), None)[0], self.radius)
 
     def projection(self, blocks: Arrays, steps: Arrays) -> Arrays:
         """`step·max(|w|/step - θ, 0)` with the sign of w, for the θ that spends the radius.

@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxreg._core import arguments
 from jaxreg._core.display import is_traced
-from jaxreg._core.dtypes import cast_like, total
+from jaxreg._core.dtypes import cast_like
+from jaxreg._core.packing import opaque
 from jaxreg._core.reductions import sums
 from jaxreg._core.selection import Where
 from jaxreg.penalties.order_statistics import largest_entries
@@ -48,7 +49,8 @@ class TopK(JointConstraint):
 
     def violation(self, blocks: Arrays) -> jax.Array:
         k, validity = self._budget(blocks, _top(blocks))
-        return cast_like(sum(map(jnp.count_nonzero, blocks)) > k, validity) * validity
+        (nonzeros,) = sums(([(w != 0).astype(jnp.int32)] for w in blocks), None)
+        return cast_like(nonzeros > k, validity) * validity
 
     def projection(self, blocks: Arrays, steps: Arrays) -> Arrays:
         # Zeroing an entry costs w²/step.
@@ -60,9 +62,10 @@ class TopK(JointConstraint):
 
     def scales(self, scales: Arrays) -> Arrays:
         # Or weights without a gradient yet would all be dropped first, whatever their size.
-        mean = total([x.sum() for x in scales]) / sum(x.size for x in scales)
-        is_binding = self._k(sum(x.size for x in scales))[0] < sum(x.size for x in scales)
-        return [jnp.maximum(x, cast_like(jnp.where(is_binding, mean, 0), x)) for x in scales]
+        size = sum(x.size for x in scales)
+        mean = sums(([cast_like(x, scales[0])] for x in scales), None)[0] / size
+        least = opaque(jnp.where(self._k(size)[0] < size, mean, 0))
+        return [jnp.maximum(x, cast_like(least, x)) for x in scales]
 
     def check(self, paths: list[str], ws: list[Any]) -> None:
         size = sum(map(np.size, ws))

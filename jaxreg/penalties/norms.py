@@ -74,7 +74,7 @@ class L2(LeafTerm):
 
     def prox(self, w: jax.Array, step: jax.Array) -> jax.Array:
         pull = step * self.strength
-        return (w if self.toward is None else w + pull * self.toward) / (1 + pull)
+        return (w if self.toward is None else w + pull * self.toward) * (1 / (1 + pull))
 
     def merged_steps(self, steps: Arrays) -> Arrays:
         """The steps of the prox's own quadratic, once this term has merged with it."""

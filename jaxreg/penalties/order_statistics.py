@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg._core.packing import opaque
 from jaxreg._core.reductions import sums
 from jaxreg.penalties.term import Arrays
 
@@ -34,13 +35,12 @@ def largest_entries(arrays: Arrays, k: jax.Array, top: jax.Array) -> Arrays:
     size = sum(x.size for x in arrays)
     first = [*(_key(top * share) for share in _FIRST_SHARES), jnp.ones_like(_key(top))]
     found = _search(lambda: map(_key, arrays), k, size, _key(top), first)
+    lasts = opaque([np.int32(size - 1 - n) for n in np.cumsum([0, *(x.size for x in arrays[:-1])])])
 
     def places() -> Iterable[jax.Array]:
         """For an entry that ties, its position from the end; otherwise -1."""
-        last = size - 1
-        for x in arrays:
+        for x, last in zip(arrays, lasts, strict=True):
             yield jnp.where(_key(x) == found.low, last - _positions(x.shape), -1)
-            last -= x.size
 
     tied = found.many - found.few
     wanted = jnp.where(found.low == 0, tied, k - found.few)
