@@ -36,6 +36,10 @@ def total(terms: list[jax.Array]) -> jax.Array:
     return sum((term.astype(dtype) for term in terms), jnp.zeros((), dtype))
 
 
+@jax.custom_jvp
 def root(x: jax.Array) -> jax.Array:
     """A square root whose gradient at 0 is finite, so that training can be differentiated."""
-    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+    return jnp.sqrt(x)
+
+
+root.defjvps(lambda change, y, _: change * jnp.where(y == 0, 0, 0.5 / jnp.where(y == 0, 1, y)))

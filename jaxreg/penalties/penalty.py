@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreg._core.arguments import nonnegative_array
+from jaxreg._core.arguments import nonnegative_array, taint
 from jaxreg._core.data import as_arrays
 from jaxreg._core.dtypes import cast_like, is_array, wide_dtype, widen
 from jaxreg._core.leaves import Leaves, Mask, pick
@@ -114,6 +114,7 @@ def _prox(binding: Binding, params: Arrays, steps: Any) -> Arrays:
     ws = list(map(widen, params))
     if isinstance(steps, list):
         steps = list(map(cast_like, steps, ws))
+        ws = list(map(taint, ws, steps))  # The terms do that for a scalar step only.
     else:
         shared = {dtype: steps.astype(dtype) for dtype in map(wide_dtype, ws)}
         steps = [shared[w.dtype] for w in ws]

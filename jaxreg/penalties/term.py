@@ -168,4 +168,5 @@ def _value(term: LeafTerm, w: jax.Array) -> jax.Array:
 @functools.partial(jax.jit, inline=True)
 def _prox(term: LeafTerm, w: jax.Array, step: jax.Array) -> jax.Array:
     step = jnp.max(step) if term.takes_one_step else step
-    return term.prox(w * term.tainted(taint(cast_like(1, w), step)), step)
+    one = cast_like(1, w)
+    return term.prox(w * term.tainted(one if step.ndim else taint(one, step)), step)
