@@ -148,14 +148,14 @@ def test_narrow_parameters_track_float32_under_small_steps(name):
 
 
 def test_gradient_noise_does_not_knock_weights_off_zero():
-    """The true gradient is half the strength, and its noise is twenty times the strength."""
+    """The true gradient is half the strength, and its noise is ten times the strength."""
     optimizer = optax.chain(
         jaxreg.add_gradient_noise(0.2**2, key=0),
         jaxreg.prox_adam(optax.cosine_decay_schedule(1e-2, 8000), jaxreg.l1(0.02)),
     )
     targets = jnp.repeat(jnp.array([0.01, 0.5]), 500)
     w = descend(optimizer, lambda w: jnp.sum((w - targets) ** 2) / 2, normal(1000), 8000)
-    assert jaxreg.sparsity(w[:500]) > 0.7
+    assert jaxreg.sparsity(w[:500]) > 0.95
     assert w[500:].mean() == pytest.approx(0.48, abs=0.002)
 
 
