@@ -79,6 +79,8 @@ def opaque(tree: PyTree) -> PyTree:
 
     Equal kernels are compiled once. On JAX 0.10 a barrier alone is gone before fusion.
     """
+    if jax.default_backend() != "cpu":  # A branch makes an accelerator wait for the host.
+        return tree
     unknown = jax.lax.optimization_barrier(True)
     return jax.lax.cond(unknown, lambda: tree, lambda: jax.tree.map(jnp.zeros_like, tree))
 

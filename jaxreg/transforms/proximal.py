@@ -58,7 +58,8 @@ def proximal(
 
     def init(params: PyTree) -> ProximalState:
         leaves = Leaves.of(params)
-        bound_for_prox(penalty.at(0), leaves), decayed.mask(leaves)  # What is wrong fails now.
+        bound_for_prox(penalty.at(0), leaves)  # What is wrong fails now.
+        decayed.mask(leaves)
 
         def filled(first: Number) -> PyTree:
             arrays = [jnp.full_like(w, first, wide_dtype(w)) for w in leaves.pick(leaves.trainable)]
