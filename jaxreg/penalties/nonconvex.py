@@ -50,7 +50,7 @@ class MCP(LeafTerm):
     name, is_elementwise = "mcp", True
 
     def value(self, w: jax.Array) -> jax.Array:
-        size = jnp.minimum(absolute(w), self.gamma * self.strength)
+        size = _size_up_to(self.gamma * self.strength, w)
         return jnp.sum(size * (self.strength - size / (2 * self.gamma)))
 
     def prox(self, w: jax.Array, step: jax.Array) -> jax.Array:
@@ -69,7 +69,7 @@ class SCAD(LeafTerm):
     name, is_elementwise = "scad", True
 
     def value(self, w: jax.Array) -> jax.Array:
-        size = jnp.minimum(absolute(w), self.gamma * self.strength)
+        size = _size_up_to(self.gamma * self.strength, w)
         bend = jnp.maximum(size - self.strength, 0)
         return jnp.sum(self.strength * size - bend**2 / (2 * (self.gamma - 1)))
 
@@ -99,3 +99,8 @@ class L0(LeafTerm):
 
     def slope(self, w: jax.Array) -> jax.Array:
         return root(2 * self.strength)
+
+
+def _size_up_to(most: jax.Array, w: jax.Array) -> jax.Array:
+    # Inside a large sum, JAX 0.10's minimum drops NaN.
+    return jnp.where(jnp.abs(w) > most, most, absolute(w))
