@@ -39,6 +39,11 @@ def example_count(tree: PyTree, name: str) -> int:
     return shapes[0][0]
 
 
+def squeezed_shape(array: Any) -> list[int]:
+    """The same for a column and a vector."""
+    return [size for size in np.shape(array) if size != 1]
+
+
 def join_rows(arrays: Sequence[jax.Array], rows: int) -> jax.Array:
     """Batched arrays side by side, as one (rows, width) matrix of at least float32."""
     dtype = np.result_type(*map(wide_dtype, arrays))

@@ -74,6 +74,11 @@ class Blocks:
         return [parts[i].reshape(x.shape).astype(x.dtype) for i, x in enumerate(self._leaves)]
 
 
+def stored(make: Callable[[], PyTree], never: Callable[[], PyTree]) -> PyTree:
+    """`make()`, once. Nothing is fused across a conditional, and the barrier hides its outcome."""
+    return jax.lax.cond(jax.lax.optimization_barrier(jnp.array(True)), make, never)
+
+
 def opaque(tree: PyTree) -> PyTree:
     """`tree`, with nothing for XLA to copy into the kernels that use it, or to tell them apart by.
 
@@ -81,8 +86,7 @@ def opaque(tree: PyTree) -> PyTree:
     """
     if jax.default_backend() != "cpu":  # A branch makes an accelerator wait for the host.
         return tree
-    unknown = jax.lax.optimization_barrier(True)
-    return jax.lax.cond(unknown, lambda: tree, lambda: jax.tree.map(jnp.zeros_like, tree))
+    return stored(lambda: tree, lambda: jax.tree.map(jnp.zeros_like, tree))
 
 
 def _on_leaves(function: Callable[..., PyTree], treedef: Any) -> Callable[[list[Any]], PyTree]:

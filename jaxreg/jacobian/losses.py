@@ -1,12 +1,12 @@
 """A user's loss, as one number for each example."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 
-from jaxreg._core.data import join_rows, split_rows
+from jaxreg._core.data import join_rows, split_rows, squeezed_shape
 from jaxreg._core.dtypes import cast_like, is_float, widen
 from jaxreg._core.leaves import Leaves
 from jaxreg._core.sharding import replicated, sharded_like, vary_like
@@ -32,7 +32,7 @@ def example_losses(loss: Loss | None, outputs: PyTree, targets: PyTree, rows: in
 def errors(outputs: PyTree, targets: PyTree, rows: int) -> jax.Array:
     """ŷ - y as one (rows, width) matrix."""
     predicted, given = jax.tree.leaves(outputs), jax.tree.leaves(targets)
-    if [_squeezed(x) for x in predicted] != [_squeezed(x) for x in given]:
+    if [squeezed_shape(x) for x in predicted] != [squeezed_shape(x) for x in given]:
         raise ValueError(
             "the squared error needs targets shaped like the outputs, but outputs have "
             f"shapes {[x.shape for x in predicted]} and targets {[x.shape for x in given]}; "
@@ -63,15 +63,11 @@ class LossSurface:
         return replicated(self._hessian(direction)[0])
 
 
-def _squeezed(array: Any) -> list[int]:
-    return [size for size in array.shape if size != 1]
-
-
 def _laid_out_for(outputs: PyTree, targets: PyTree) -> PyTree:
     """Targets that differ from the outputs, or from labels for them, only by axes of length 1."""
     if not isinstance(outputs, jax.Array) or not isinstance(targets, jax.Array):
         return targets
-    if _squeezed(targets) == _squeezed(outputs):
+    if squeezed_shape(targets) == squeezed_shape(outputs):
         return targets.reshape(outputs.shape)
     if targets.shape == (*outputs.shape[:-1], 1):
         return targets[..., 0]

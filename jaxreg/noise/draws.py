@@ -1,7 +1,7 @@
 """Drawing Gaussian noise for the leaves of a tree, quickly."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,8 @@ from jaxreg._core.arguments import taint
 from jaxreg._core.dtypes import cast_like, wide_dtype, widen
 from jaxreg._core.keys import Stream, named, sampler
 from jaxreg._core.leaves import Leaves, Mask, pick
-from jaxreg._core.sharding import explicit_sharding
+from jaxreg._core.packing import stored
+from jaxreg._core.sharding import sharded_like
 from jaxreg._core.types import Number, PyTree
 
 Paths = tuple[tuple[str, ...], ...]
@@ -37,8 +38,10 @@ def standard_normal(source: Stream, like: Sequence[jax.Array], paths: Paths) -> 
     def zeros() -> list[jax.Array]:
         return [jnp.zeros(array.shape, wide_dtype(array)) for array in like]
 
-    noise = jax.lax.platform_dependent(cpu=lambda: _stored(draw, zeros), default=draw)
-    return jax.tree.map(_sharded_like, noise, list(like))
+    # XLA's CPU back end would draw again in every fusion that reads it: three times before Adam.
+    noise = jax.lax.platform_dependent(cpu=lambda: stored(draw, zeros), default=draw)
+    # On an explicit mesh, this keeps each device from drawing all of the noise.
+    return jax.tree.map(sharded_like, noise, list(like))
 
 
 @functools.partial(jax.jit, static_argnames="paths")
@@ -50,20 +53,3 @@ def _add(
         deviation = jnp.sqrt(cast_like(variance, noise))
         noisy.append(cast_like(taint(widen(array), deviation) + deviation * noise, array))
     return noisy
-
-
-def _stored(
-    draw: Callable[[], list[jax.Array]], never: Callable[[], list[jax.Array]]
-) -> list[jax.Array]:
-    """`draw()`, computed once.
-
-    XLA's CPU back end would draw the noise again in every fusion that reads it: three times
-    before Adam. Nothing is fused across a conditional, and the barrier hides its outcome.
-    """
-    return jax.lax.cond(jax.lax.optimization_barrier(jnp.array(True)), draw, never)
-
-
-def _sharded_like(noise: jax.Array, array: jax.Array) -> jax.Array:
-    """On an explicit mesh, keeps each device from drawing all of the noise."""
-    sharding = explicit_sharding(array)
-    return noise if sharding is None else jax.sharding.reshard(noise, sharding)

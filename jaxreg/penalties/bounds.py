@@ -8,11 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg._core.arguments import checked
-from jaxreg._core.display import is_traced
 from jaxreg._core.selection import Where
 from jaxreg._core.types import PyTree
 from jaxreg.penalties.penalty import Penalty, single
-from jaxreg.penalties.settings import ByPath
+from jaxreg.penalties.settings import ByPath, require_order
 from jaxreg.penalties.term import LeafTerm, Stage
 
 
@@ -27,7 +26,7 @@ def box(lower: PyTree = -math.inf, upper: PyTree = math.inf, *, where: Where = N
         "upper", upper, lambda n, x: checked(n, x, "above -inf", lambda y: y > -np.inf)
     )
     if lower.paths == upper.paths == ((),):
-        _require_order(lower.arrays[0], upper.arrays[0], "")
+        require_order(lower.arrays[0], upper.arrays[0])
     return single(Box(lower, upper), where)
 
 
@@ -58,7 +57,7 @@ class Box(LeafTerm):
 
     def check(self, paths: list[str], ws: list[Any]) -> None:
         for lower, upper, path in zip(self.lower, self.upper, paths, strict=True):
-            _require_order(lower, upper, f" at {path!r}")
+            require_order(lower, upper, f" at {path!r}")
 
 
 class NonNegative(LeafTerm):
@@ -69,8 +68,3 @@ class NonNegative(LeafTerm):
 
     def prox(self, w: jax.Array, step: jax.Array) -> jax.Array:
         return jnp.where(w < 0, 0, w)
-
-
-def _require_order(lower: Any, upper: Any, place: str) -> None:
-    if not is_traced((lower, upper)) and np.any(np.asarray(lower) > np.asarray(upper)):
-        raise ValueError(f"lower must be at most upper{place}, got {lower} and {upper}")

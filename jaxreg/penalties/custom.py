@@ -12,7 +12,7 @@ from jaxreg._core.selection import Where
 from jaxreg.penalties.euclidean import norm
 from jaxreg.penalties.penalty import Penalty, single
 from jaxreg.penalties.settings import Setting, setting
-from jaxreg.penalties.term import Arrays, LeafTerm, Stage, one_scale
+from jaxreg.penalties.term import LeafTerm, Stage
 
 Formula = Callable[..., jax.Array]
 
@@ -69,9 +69,6 @@ class _Penalty(LeafTerm):
     def slope(self, w: jax.Array) -> jax.Array:
         return self.strength
 
-    def scales(self, scales: Arrays) -> Arrays:
-        return [one_scale(x, self.strength) for x in scales] if self.takes_one_step else scales
-
 
 class _ElementwisePenalty(_Penalty):
     takes_one_step, is_elementwise = False, True
@@ -92,9 +89,6 @@ class _Constraint(LeafTerm):
 
     def prox(self, w: jax.Array, step: jax.Array) -> jax.Array:
         return _like("projection", self.projection(w), w)
-
-    def scales(self, scales: Arrays) -> Arrays:
-        return [one_scale(x, 1) for x in scales] if self.takes_one_step else scales
 
 
 class _ElementwiseConstraint(_Constraint):

@@ -7,14 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg._core.arguments import fraction, limit
-from jaxreg._core.display import is_traced
 from jaxreg._core.selection import Where
 from jaxreg._core.types import Number
 from jaxreg.penalties.euclidean import norm, secular_root, within_norms
 from jaxreg.penalties.grouping import GroupAxis, as_axes, grouped, other_axes, require_axes
 from jaxreg.penalties.norms import l1
 from jaxreg.penalties.penalty import Penalty, single
-from jaxreg.penalties.settings import Schedule, Setting, setting, shares
+from jaxreg.penalties.settings import Setting, require_order, setting, shares
 from jaxreg.penalties.term import LeafTerm, Stage, positive
 
 
@@ -61,9 +60,7 @@ def min_max_norm(
     [[6. 8.]]
     """
     bounds = setting("lower", lower), setting("upper", upper, limit)
-    is_known = not is_traced(bounds) and not any(isinstance(x, Schedule) for x in bounds)
-    if is_known and bounds[0] > bounds[1]:
-        raise ValueError(f"lower must be at most upper, got {lower} and {upper}")
+    require_order(*bounds)
     return single(MinMaxNorm(*bounds, as_axes("group_axis", group_axis)), grouped(where))
 
 

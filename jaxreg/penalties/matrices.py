@@ -16,7 +16,7 @@ from jaxreg.penalties.grouping import GroupAxis, as_axes, grouped, require_axes
 from jaxreg.penalties.norms import absolute
 from jaxreg.penalties.penalty import Penalty, single
 from jaxreg.penalties.settings import Setting, setting
-from jaxreg.penalties.term import Arrays, LeafTerm, Stage, one_scale
+from jaxreg.penalties.term import LeafTerm, Stage
 
 _product = functools.partial(jnp.matmul, precision="highest")
 _MOST_COSINES = 2**22
@@ -106,9 +106,6 @@ class NuclearNorm(_Matrices):
 
     def slope(self, w: jax.Array) -> jax.Array:
         return self.strength / math.sqrt(max(*jax.eval_shape(self.matrices, w).shape[1:], 1))
-
-    def scales(self, scales: Arrays) -> Arrays:
-        return [one_scale(x, self.strength) for x in scales]
 
 
 class Orthogonality(_Matrices):

@@ -44,13 +44,27 @@ def l0(strength: Setting, *, where: Where = None) -> Penalty:
     return single(L0(setting("strength", strength)), where)
 
 
-class MCP(LeafTerm):
+class _Flattening(LeafTerm):
+    """Like L1 at zero, and flat from `gamma·strength` on."""
+
     strength: Any
     gamma: Any
-    name, is_elementwise = "mcp", True
+    is_elementwise = True
+
+    def capped_size(self, w: jax.Array) -> jax.Array:
+        # Inside a large sum, JAX 0.10's minimum drops NaN.
+        most = self.gamma * self.strength
+        return jnp.where(jnp.abs(w) > most, most, absolute(w))
+
+    def slope(self, w: jax.Array) -> jax.Array:
+        return self.strength
+
+
+class MCP(_Flattening):
+    name = "mcp"
 
     def value(self, w: jax.Array) -> jax.Array:
-        size = _size_up_to(self.gamma * self.strength, w)
+        size = self.capped_size(w)
         return jnp.sum(size * (self.strength - size / (2 * self.gamma)))
 
     def prox(self, w: jax.Array, step: jax.Array) -> jax.Array:
@@ -59,17 +73,12 @@ class MCP(LeafTerm):
         stretch = self.gamma / jnp.where(step < self.gamma, self.gamma - step, 1)
         return jnp.where(jnp.abs(w) > flat, w, stretch * soft_threshold(w, step * self.strength))
 
-    def slope(self, w: jax.Array) -> jax.Array:
-        return self.strength
 
-
-class SCAD(LeafTerm):
-    strength: Any
-    gamma: Any
-    name, is_elementwise = "scad", True
+class SCAD(_Flattening):
+    name = "scad"
 
     def value(self, w: jax.Array) -> jax.Array:
-        size = _size_up_to(self.gamma * self.strength, w)
+        size = self.capped_size(w)
         bend = jnp.maximum(size - self.strength, 0)
         return jnp.sum(self.strength * size - bend**2 / (2 * (self.gamma - 1)))
 
@@ -82,9 +91,6 @@ class SCAD(LeafTerm):
         soft = size - step * a
         kept = jnp.where(soft > a, soft + stretch * (soft - a), jnp.where(soft < 0, 0, soft))
         return jnp.where(size > flat, w, jnp.where(w < 0, -kept, kept))
-
-    def slope(self, w: jax.Array) -> jax.Array:
-        return self.strength
 
 
 class L0(LeafTerm):
@@ -99,8 +105,3 @@ class L0(LeafTerm):
 
     def slope(self, w: jax.Array) -> jax.Array:
         return root(2 * self.strength)
-
-
-def _size_up_to(most: jax.Array, w: jax.Array) -> jax.Array:
-    # Inside a large sum, JAX 0.10's minimum drops NaN.
-    return jnp.where(jnp.abs(w) > most, most, absolute(w))

@@ -13,7 +13,7 @@ from jaxreg._core.leaves import Leaves, Mask, pick
 from jaxreg._core.selection import Selection, Where, as_selection
 from jaxreg._core.types import Number, PyTree
 from jaxreg.penalties.binding import Binding, require_exact_prox
-from jaxreg.penalties.settings import Schedule, fitting
+from jaxreg.penalties.settings import at_step, fitting, is_schedule
 from jaxreg.penalties.term import Arrays, Term
 
 
@@ -54,9 +54,7 @@ class Penalty:
         >>> jaxreg.l1(optax.linear_schedule(0.0, 1.0, 100)).at(25)
         l1(0.25, where=None)
         """
-        return jax.tree.map(
-            lambda x: x.function(step) if _is_schedule(x) else x, self, is_leaf=_is_schedule
-        )
+        return jax.tree.map(lambda x: at_step(x, step), self, is_leaf=is_schedule)
 
     def __add__(self, other: "Penalty") -> "Penalty":
         if not isinstance(other, Penalty):
@@ -87,7 +85,7 @@ def masks(penalty: Penalty, leaves: Leaves) -> list[Mask]:
 
 
 def is_scheduled(penalty: Penalty) -> bool:
-    return any(_is_schedule(x) for term in penalty.terms for x in vars(term).values())
+    return any(is_schedule(x) for term in penalty.terms for x in vars(term).values())
 
 
 def require_penalty(penalty: Any) -> None:
@@ -140,10 +138,6 @@ def _steps(binding: Binding, leaves: Leaves, step: PyTree) -> Any:
                 "give one step for each leaf"
             )
     return steps
-
-
-def _is_schedule(value: Any) -> bool:
-    return isinstance(value, Schedule)
 
 
 def _describe(term: Term, selection: Selection) -> str:

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from jaxreg._core.arguments import nonnegative
-from jaxreg._core.data import as_arrays
+from jaxreg._core.data import as_arrays, squeezed_shape
+from jaxreg._core.display import is_traced
 from jaxreg._core.dtypes import is_array
 from jaxreg._core.leaves import Leaves, Place, pick
 from jaxreg._core.types import Number, PyTree
@@ -36,13 +37,28 @@ def setting(name: str, value: Setting, check: Check = nonnegative) -> Any:
     )
 
 
+def require_order(lower: Any, upper: Any, place: str = "") -> None:
+    """Raise if bounds that are known now cross."""
+    is_known = not is_traced((lower, upper)) and not is_schedule(lower) and not is_schedule(upper)
+    if is_known and np.any(np.asarray(lower) > np.asarray(upper)):
+        raise ValueError(f"lower must be at most upper{place}, got {lower} and {upper}")
+
+
+def is_schedule(value: Any) -> bool:
+    return isinstance(value, Schedule)
+
+
+def at_step(value: Any, step: Number) -> Any:
+    """What `setting` returned, after `step` steps."""
+    return value.function(step) if is_schedule(value) else value
+
+
 def shares(strength: Setting, ratio: Number) -> tuple[Any, Any]:
     """`strength·ratio` and `strength·(1 - ratio)`."""
     whole = setting("strength", strength)
 
     def share(part: Number) -> Any:
-        is_schedule = isinstance(whole, Schedule)
-        return (lambda step: whole.function(step) * part) if is_schedule else whole * part
+        return (lambda step: at_step(whole, step) * part) if is_schedule(whole) else whole * part
 
     return share(ratio), share(1 - ratio)
 
@@ -85,7 +101,7 @@ class ByPath:
 def fitting(name: str, array: Any, place: Place, w: Any) -> Any:
     """`array`, with the rank of the leaf `w`, to which it must broadcast."""
     shape, missing = np.shape(array), np.ndim(w) - np.ndim(array)
-    if shape and [n for n in shape if n != 1] == [n for n in np.shape(w) if n != 1]:
+    if shape and squeezed_shape(array) == squeezed_shape(w):
         return array.reshape(np.shape(w))  # Such as a column for a vector.
     sizes = zip(shape[::-1], np.shape(w)[::-1], strict=False)
     if missing < 0 or any(ours not in (1, theirs) for ours, theirs in sizes):

@@ -70,7 +70,11 @@ class Term(abc.ABC):
 
     def scales(self, scales: Arrays) -> Arrays:
         """An adaptive optimizer's denominators, made fit for this term's prox."""
-        return scales
+        if not self.takes_one_step:
+            return scales
+        # Each leaf's root mean square, unless a strength of 0 makes the prox needless.
+        is_off = vars(self).get("strength", 1) == 0
+        return [jnp.where(is_off, x, root(jnp.mean(jnp.square(x)))) for x in scales]
 
     def check(self, paths: list[str], ws: list[Any]) -> None:  # noqa: B027
         """Raise if the term does not fit the leaves that it selects."""
@@ -145,11 +149,6 @@ class JointConstraint(Term):
 def positive(step: jax.Array) -> jax.Array:
     """A projection only needs the steps' ratios, and takes steps that are all 0 for equal."""
     return jnp.maximum(step, 1e-15)
-
-
-def one_scale(scale: jax.Array, strength: Any) -> jax.Array:
-    """The root mean square of a leaf's scales, unless a strength of 0 makes the prox needless."""
-    return jnp.where(strength == 0, scale, root(jnp.mean(jnp.square(scale))))
 
 
 def _is_real(number: Any) -> bool:

@@ -1,20 +1,18 @@
 """`proximal`: a method and a penalty as an Optax optimizer. Every `prox_*` optimizer is one."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxreg._core.arguments import nonnegative
 from jaxreg._core.compiled import Snapshot
 from jaxreg._core.dtypes import wide_dtype
 from jaxreg._core.leaves import Leaves, pick, put
 from jaxreg._core.selection import Where, as_selection
 from jaxreg._core.types import Number, PyTree
 from jaxreg.penalties.penalty import Penalty, require_prox
-from jaxreg.penalties.settings import Setting
+from jaxreg.penalties.settings import Setting, at_step, setting
 from jaxreg.transforms.injection import injectable
 from jaxreg.transforms.method import Method
 from jaxreg.transforms.proximal_step import Held, proximal_step
@@ -50,11 +48,11 @@ def proximal(
     require_prox(penalty)
     if weight_decay is None and decay_where is not None:
         raise ValueError("decay_where picks the leaves for weight_decay, which is not given")
-    rate_at, decayed = _by_step("learning_rate", learning_rate), as_selection(decay_where)
+    rates, decayed = setting("learning_rate", learning_rate), as_selection(decay_where)
     advance = method.advance
     if not isinstance(advance, jax.tree_util.Partial):
         advance = jax.tree_util.Partial(Snapshot(advance))
-    decay_at = None if weight_decay is None else _by_step("weight_decay", weight_decay)
+    decays = None if weight_decay is None else setting("weight_decay", weight_decay)
 
     def init(params: PyTree) -> ProximalState:
         leaves = Leaves.of(params)
@@ -78,19 +76,18 @@ def proximal(
                 f"{list(state.moments)}; make the state with this optimizer's init"
             )
         count = jnp.asarray(optax.safe_increment(state.count))
-        decay = decay_at and decay_at(state.count)
+        rate, decay = at_step(rates, state.count), at_step(decays, state.count)
         gradients = leaves.aligned(updates, "updates")
         moments = {name: leaves.aligned(tree, "state") for name, tree in state.moments.items()}
         trained = leaves.trainable
-        decays, positions = decayed.mask(leaves), pick(range(len(trained)), trained)
+        positions = pick(range(len(trained)), trained)
         held = [
             Held(leaves.values[i], gradients[i], {name: x[i] for name, x in moments.items()})
             for i in positions
         ]
         binding = bound_for_prox(penalty.at(state.count), leaves).on(positions)
-        results = proximal_step(
-            advance, binding, held, tuple(pick(decays, trained)), count, rate_at(state.count), decay
-        )
+        chosen = tuple(pick(decayed.mask(leaves), trained))
+        results = proximal_step(advance, binding, held, chosen, count, rate, decay)
         rest = [
             None if g is None or own else jnp.zeros_like(w)
             for g, w, own in zip(gradients, leaves.values, trained, strict=True)
@@ -103,10 +100,3 @@ def proximal(
         return updates, ProximalState(count, trees)
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _by_step(name: str, value: Setting) -> Callable[[jax.Array], Number]:
-    if callable(value):
-        return lambda count: nonnegative(name, value(count))
-    number = nonnegative(name, value)
-    return lambda count: number
