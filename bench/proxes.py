@@ -87,17 +87,44 @@ def separable():
         yield against(f"The prox of {name}, {size}", make, 0.3, tree, peers)
 
 
+def with_arrays():
+    """These read a second array for each leaf, which a scaled copy does not."""
+    for size, tree in trees():
+        other = [abs(w[::-1]) for w in tree]
+        copy = jitted("a scaled copy", optax.tree.scale, 0.3, tree)
+        weighted = jitted("JAXopt", prox.prox_lasso, tree, other, 0.3)
+        for name, penalty, peers in [
+            ("l1 with weights", jaxreg.l1(0.3, weights=other), [(weighted, 1)]),
+            ("l2 toward parameters", jaxreg.l2(0.3, toward=other), []),
+        ]:
+            ours = jitted("jaxreg", lambda p, ws: p.prox(ws, 1.0), jax.device_put(penalty), tree)
+            for peer, _ in peers:
+                assert_same(ours.call(), peer.call(), 1e-3)
+            yield Comparison(f"The prox of {name}, {size}", ours, [(copy, 1 / 1.5), *peers])
+
+
 def in_adam():
     for size, tree in trees():
         penalty = jaxreg.group_lasso(1e-3, group_axis=-1)
         ours = stepping("jaxreg", jaxreg.prox_adam(1e-3, penalty), tree)
         peer = stepping("optax.adamw", optax.adamw(1e-3), tree)
-        ratio = ours.compile_seconds / peer.compile_seconds
-        conditions = {f"compile time {ratio:.1f}x AdamW's, at most 2x": ratio <= 2}
+        conditions = _compiles_soon(ours, peer) if len(tree) > 10 else {}
         title = f"prox_adam with group lasso, {size}"
-        yield Comparison(
-            title, ours, [(peer, 1 / 2.5)], conditions=conditions if len(tree) > 10 else {}
-        )
+        yield Comparison(title, ours, [(peer, 1 / 2.5)], conditions=conditions)
+
+
+def many_leaves():
+    *_, (size, tree) = trees()
+    ours = stepping("jaxreg", jaxreg.prox_adam(1e-3, jaxreg.l1(1e-4)), tree)
+    peer = stepping("optax.adamw", optax.adamw(1e-3), tree)
+    yield Comparison(
+        f"prox_adam with L1, {size}", ours, [(peer, None)], conditions=_compiles_soon(ours, peer)
+    )
+
+
+def _compiles_soon(ours, peer):
+    ratio = ours.compile_seconds / peer.compile_seconds
+    return {f"compile time {ratio:.1f}x AdamW's, at most 2x": ratio <= 2}
 
 
 def other_interfaces():
@@ -168,7 +195,9 @@ ROWS = {
     "l1-ball": l1_ball,
     "top-k": top_k,
     "separable": separable,
+    "separable-arrays": with_arrays,
     "prox-groups": in_adam,
+    "prox-leaves": many_leaves,
     "prox-training": in_training,
     "prox-calls": other_interfaces,
 }

@@ -77,6 +77,15 @@ def test_strength_zero_is_the_optax_optimizer(name, peer):
     ours, params = OPTIMIZERS[name](0.01, jaxreg.elastic_net(0.0, 0.5)), init_mlp(4, 8, 1)
     steps = 15 if name == "rmsprop" else 50  # It then oscillates, which amplifies rounding.
     assert_close(descend(ours, mlp_loss, params, steps), descend(peer, mlp_loss, params, steps))
+    w, gradients = normal(9), normal(200, 9)
+
+    def updates(optimizer):
+        def step(state, gradient):
+            return optimizer.update(gradient, state, w)[::-1]
+
+        return jax.lax.scan(step, optimizer.init(w), gradients)[1]
+
+    assert_close(updates(ours), updates(peer))
     tiny = jax.tree.map(lambda w: 1e-12 * w, params)
     assert_close(*(each.update(tiny, each.init(params), params)[0] for each in (ours, peer)))
 
