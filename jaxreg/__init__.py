@@ -1,5 +1,8 @@
 """Regularization for JAX: penalties, proximal optimizers, noise and the Jacobian-norm penalty."""
 
+import importlib
+from types import ModuleType
+
 from jaxreg import checks
 from jaxreg._core.selection import select
 from jaxreg._core.weights import weights
@@ -15,15 +18,27 @@ from jaxreg.jacobian import (
     loss_gradient_norms,
     loss_gradient_penalty,
 )
-from jaxreg.noise import perturb, with_weight_noise
+from jaxreg.losses import label_noise, mixup, smoothed_cross_entropy
+from jaxreg.noise import (
+    Prediction,
+    dropout,
+    gaussian_dropout,
+    monte_carlo_dropout,
+    perturb,
+    with_input_noise,
+    with_weight_noise,
+)
 from jaxreg.penalties import (
     Penalty,
     Summary,
+    activation_penalty,
     box,
     custom_constraint,
     custom_penalty,
     elastic_net,
     group_lasso,
+    k_sparse,
+    kl_sparsity,
     l0,
     l1,
     l1_ball,
@@ -46,12 +61,19 @@ from jaxreg.training import (
     Configuration,
     EarlyStopping,
     EarlyStoppingState,
+    Ensemble,
+    EnsembleErrors,
     FitResult,
     FitState,
+    OutOfBag,
     SweepResult,
+    bagging,
     early_stopping,
+    ensemble_errors,
+    ensemble_prediction,
     fit,
     grid,
+    out_of_bag,
     sweep,
 )
 from jaxreg.transforms import (
@@ -72,36 +94,46 @@ from jaxreg.transforms import (
     proximal,
 )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Configuration",
     "EarlyStopping",
     "EarlyStoppingState",
+    "Ensemble",
+    "EnsembleErrors",
     "FitResult",
     "FitState",
     "JacobianRoutes",
     "Leaf",
     "Method",
     "Move",
+    "OutOfBag",
     "Penalty",
+    "Prediction",
     "Summary",
     "SweepResult",
+    "activation_penalty",
     "add_gauss_newton_penalty",
     "add_gradient_noise",
     "add_input_jacobian_penalty",
     "add_jacobian_penalty",
     "add_loss_gradient_penalty",
     "add_penalty",
+    "bagging",
     "box",
     "checks",
     "custom_constraint",
     "custom_penalty",
+    "dropout",
     "early_stopping",
     "elastic_net",
+    "ensemble_errors",
+    "ensemble_prediction",
     "fit",
     "gauss_newton_penalty",
     "gauss_newton_traces",
+    "gaussian_dropout",
     "grid",
     "group_lasso",
     "input_jacobian_norms",
@@ -109,19 +141,25 @@ __all__ = [
     "jacobian_norms",
     "jacobian_penalty",
     "jacobian_routes",
+    "k_sparse",
+    "kl_sparsity",
     "l0",
     "l1",
     "l1_ball",
     "l2",
     "l2_ball",
+    "label_noise",
     "loss_gradient_norms",
     "loss_gradient_penalty",
     "max_norm",
     "mcp",
     "min_max_norm",
+    "mixup",
+    "monte_carlo_dropout",
     "non_negative",
     "nuclear_norm",
     "orthogonality",
+    "out_of_bag",
     "perturb",
     "project",
     "prox_adagrad",
@@ -131,6 +169,7 @@ __all__ = [
     "proximal",
     "scad",
     "select",
+    "smoothed_cross_entropy",
     "sparse_group_lasso",
     "sparsity",
     "summary",
@@ -138,5 +177,12 @@ __all__ = [
     "top_k",
     "unit_norm",
     "weights",
+    "with_input_noise",
     "with_weight_noise",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "nnx":  # On first use, since it needs Flax.
+        return importlib.import_module("jaxreg.nnx")
+    raise AttributeError(f"module 'jaxreg' has no attribute {name!r}")

@@ -59,3 +59,8 @@ def assert_equal(actual, expected):
 
 def temporary_bytes(function, *args):
     return jax.jit(function).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+def assert_independent(*samples):
+    correlations = np.corrcoef(samples) - np.eye(len(samples))
+    assert np.abs(correlations).max() < 4 / len(samples[0]) ** 0.5

@@ -10,9 +10,11 @@ LAYERS = {
     "penalties": 1,
     "noise": 1,
     "jacobian": 1,
+    "losses": 1,
     "transforms": 2,
     "training": 3,
     "checks": 4,
+    "nnx": 5,
 }
 
 

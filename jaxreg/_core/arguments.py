@@ -23,6 +23,15 @@ def nonnegative_array(name: str, value: Any) -> Any:
     return checked(name, value, "finite and at least 0", lambda x: (x >= 0) & (x < math.inf))
 
 
+def nonnegative_vector(name: str, value: Any) -> Any:
+    """A scalar, or several to try."""
+    numbers = nonnegative_array(name, value)
+    numbers = numbers[:, 0] if numbers.shape[1:] == (1,) else numbers
+    if numbers.ndim > 1 or not numbers.size:
+        raise ValueError(f"{name} must be a number or a vector of them, got shape {numbers.shape}")
+    return numbers
+
+
 def limit(name: str, value: Any) -> Number:
     """A scalar that is at least 0, and may be infinite."""
     return _scalar(name, checked(name, value, "at least 0", lambda x: x >= 0))
@@ -39,6 +48,23 @@ def fraction(name: str, value: Any) -> Number:
     return _scalar(name, checked(name, value, "in [0, 1]", lambda x: (x >= 0) & (x <= 1)))
 
 
+def chance(name: str, value: Any) -> Number:
+    """The probability of an event that is drawn, and so has no derivative."""
+    number = fraction(name, value)
+    if not isinstance(number, jax.core.Tracer):
+        return number
+
+    def refuse(*_: Any) -> Any:
+        raise ValueError(
+            f"cannot differentiate with respect to {name}: the draw jumps as it changes. "
+            "Sweep it, or use Gaussian noise such as jaxreg.gaussian_dropout"
+        )
+
+    unchanged = jax.custom_jvp(lambda x: x)
+    unchanged.defjvp(refuse)
+    return unchanged(number)
+
+
 def decay_rate(name: str, value: Any) -> Number:
     """A scalar in [0, 1)."""
     return _scalar(name, checked(name, value, "in [0, 1)", lambda x: (x >= 0) & (x < 1)))
@@ -52,6 +78,14 @@ def count(name: str, value: Any, minimum: int = 1) -> int:
     if number < minimum or number != int(number):
         raise ValueError(f"{name} must be a whole number of at least {minimum}, got {value!r}")
     return int(number)
+
+
+def whole(name: str, value: Any, minimum: int = 0) -> Any:
+    """A count that may be traced, as an integer: float32 ends at 2²⁴. A bad traced one is -1."""
+    if not isinstance(value, jax.core.Tracer):
+        return np.int64(count(name, value, minimum))
+    is_valid = (nonnegative(name, value) >= minimum) & (value == jnp.round(value))
+    return jnp.where(is_valid, value.astype(jnp.int32), -1).reshape(())
 
 
 def sign_of_mode(mode: str) -> int:

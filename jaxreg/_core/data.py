@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg._core.display import is_traced
 from jaxreg._core.dtypes import is_array, wide_dtype
 from jaxreg._core.leaves import is_equinox_module
 from jaxreg._core.types import PyTree
@@ -27,6 +28,19 @@ def as_arrays(tree: PyTree, name: str) -> PyTree:
     return jax.tree.map(
         convert, tree, is_leaf=lambda node: _is_table(node) or is_equinox_module(type(node))
     )
+
+
+def as_array(value: Any, name: str) -> Any:
+    """The same, for an argument that is one array."""
+    return value if isinstance(value, jax.Array) else _numeric_array(value, name)
+
+
+def as_pair(data: Any, name: str) -> tuple[tuple[PyTree, PyTree], int]:
+    """`(inputs, targets)` as arrays, and the number of examples."""
+    if not isinstance(data, tuple | list) or len(data) != 2:
+        raise ValueError(f"{name} must be a pair (inputs, targets), got {type(data).__name__}")
+    pair = as_arrays(tuple(data), name)
+    return pair, example_count(pair, f"the inputs and targets of {name}")
 
 
 def example_count(tree: PyTree, name: str) -> int:
@@ -70,7 +84,9 @@ def _holds_numbers(row: Any) -> bool:
     return isinstance(row, numbers.Number | np.bool_)
 
 
-def _numeric_array(value: Any, name: str) -> np.ndarray:
+def _numeric_array(value: Any, name: str) -> Any:
+    if is_traced(value):  # A list of tracers.
+        return jnp.asarray(value)
     try:
         array = np.asarray(value)
         if array.dtype == object:  # A table with mixed or nullable columns.

@@ -14,6 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg._core.dtypes import widen
+from jaxreg._core.types import Number
+
 Stream = NewType("Stream", jax.Array)
 _WORDS = 4
 
@@ -51,6 +54,18 @@ def numbered(parent: Stream, number: jax.Array, word: int = 3) -> Stream:
 def sampler(source: Stream) -> jax.Array:
     """A key for one call of a sampler that does not split it, such as `normal` or `bits`."""
     return jax.random.wrap_key_data(source, impl="threefry4x32")
+
+
+def splittable(source: Stream) -> jax.Array:
+    """An ordinary key, for a user's function."""
+    first = jax.random.wrap_key_data(source[:2], impl="threefry2x32")
+    return jax.random.fold_in(jax.random.fold_in(first, source[2]), source[3])
+
+
+def occurs(source: Stream, shape: tuple[int, ...], chance: Number) -> jax.Array:
+    """Bools that are true with probability `chance`, to 31 bits: never at 0, always at 1."""
+    threshold = jnp.round(widen(chance) * 2.0**31).astype(np.uint32)
+    return jax.random.bits(sampler(source), shape, np.uint32) >> 1 < threshold
 
 
 def salted(key: jax.Array, name: str) -> jax.Array:

@@ -12,6 +12,7 @@ from jaxreg._core.dtypes import is_array, is_float
 from jaxreg._core.types import PyTree
 
 Mask = tuple[bool, ...]
+_NEVER_TRAINED = ("flax", "BatchStat"), ("equinox", "StateIndex"), ("jaxreg", "Hyperparameter")
 
 
 class Place(NamedTuple):
@@ -64,6 +65,10 @@ class Leaves:
             real and not place.is_statistic
             for real, place in zip(self.floats, self.places, strict=True)
         )
+
+    def layers(self, mask: Mask) -> list[str]:
+        """For each leaf under `mask`, the path of its container; at the top level, its own."""
+        return ["/".join(place.names[:-1] or place.names) for place in pick(self.places, mask)]
 
     def pick(self, mask: Mask) -> list[Any]:
         return pick(self.values, mask)
@@ -124,8 +129,7 @@ def _places(treedef: Any) -> tuple[Place, ...]:
     for (keys, _), owners in zip(paths, _owners(treedef, ()), strict=True):
         names = tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
         is_statistic = "batch_stats" in names or any(
-            _inherits(owner, "flax", "BatchStat") or _inherits(owner, "equinox", "StateIndex")
-            for owner in owners
+            _inherits(owner, *kind) for owner in owners for kind in _NEVER_TRAINED
         )
         # Flax boxes add a level that nnx.Optimizer shows to `init` and hides from `update`.
         if owners and any(_inherits(owners[-1], "flax", b) for b in ("Variable", "AxisMetadata")):

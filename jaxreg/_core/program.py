@@ -256,6 +256,12 @@ def trace(
     return Program.of(jaxpr, opened), jax.tree.structure(result)
 
 
+def depends_on(function: Callable[[PyTree], PyTree], argument: PyTree) -> bool:
+    """Whether any result of `function` may be computed from its argument."""
+    program = trace(function, argument)[0].pruned()
+    return not program.downstream(program.inputs).isdisjoint(program.outputs)
+
+
 def without_closure(
     function: Callable[[PyTree], jax.Array], argument: PyTree
 ) -> tuple[Callable[[list[Any]], jax.Array], list[Any]]:

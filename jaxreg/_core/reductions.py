@@ -42,6 +42,11 @@ def largest(arrays: Iterable[jax.Array], axes: Axes, initial: Any = -jnp.inf) ->
     return _combined(jnp.max, parts)
 
 
+def fold_of(length: int) -> int | None:
+    """Into how many equal parts `sums` cuts an axis. If it cannot, it is several times slower."""
+    return next((fold for fold in _FOLDS if length % fold == 0), None)
+
+
 def _combined(reduce: Any, parts: Arrays) -> jax.Array:
     if len(parts) == 1:
         return parts[0]
@@ -59,7 +64,7 @@ def _begun(row: list[jax.Array], axes: Axes, maxima: int) -> Arrays:
     if jnp.issubdtype(row[0].dtype, jnp.integer):
         return [jnp.expand_dims(x, axes) for x in _reduced(row, axes, maxima)]
     axis = max(axes, key=shape.__getitem__)
-    fold = next((fold for fold in _FOLDS if shape[axis] % fold == 0), None)
+    fold = fold_of(shape[axis])
     if fold is None:
         if shape[axis] < _FOLDS[0]:
             return row

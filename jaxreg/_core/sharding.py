@@ -31,6 +31,13 @@ def sharded_like(array: jax.Array, reference: jax.Array) -> jax.Array:
     return array if sharding is None else jax.sharding.reshard(array, sharding)
 
 
+def take_rows(tree: PyTree, rows: jax.Array) -> PyTree:
+    """Those rows of each array, sharded as it is."""
+    return jax.tree.map(
+        lambda x: x.at[rows].get(mode="promise_in_bounds", out_sharding=explicit_sharding(x)), tree
+    )
+
+
 def with_rows(array: jax.Array, rows: int) -> Any:
     """The type of `array` with another length on axis 0, which is then not sharded."""
     aval = jax.typeof(array)

@@ -10,5 +10,6 @@ Number: TypeAlias = float | jax.Array
 Key: TypeAlias = int | jax.Array
 Mode: TypeAlias = Literal["min", "max"]
 ApplyFn: TypeAlias = Callable[[PyTree, PyTree], PyTree]
+RandomApplyFn: TypeAlias = Callable[[PyTree, PyTree, Any], PyTree]
 LossFn: TypeAlias = Callable[[PyTree, PyTree, Any], Any]
 MetricFn: TypeAlias = Callable[[PyTree, PyTree], jax.Array]

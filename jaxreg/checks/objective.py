@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg._core.data import join_rows
-from jaxreg._core.dtypes import cast_like, is_float, widen
+from jaxreg._core.dtypes import cast_like
+from jaxreg._core.moments import root_mean_square
 from jaxreg._core.types import PyTree
-from jaxreg.checks.monte_carlo import root_mean_square
 from jaxreg.jacobian.engine import Jacobian
 from jaxreg.jacobian.losses import Loss, LossSurface, errors
+from jaxreg.noise.averaging import require_floats
 
 
 class SquaredError:
@@ -56,9 +57,7 @@ class GivenLoss(LossSurface):
 def objective(
     loss: Loss | None, outputs: PyTree, targets: PyTree, rows: int
 ) -> SquaredError | GivenLoss:
-    if not all(map(is_float, jax.tree.leaves(outputs))):
-        raise ValueError("apply_fn must return only floating-point outputs")
-    outputs = jax.tree.map(widen, outputs)
+    outputs = require_floats(outputs)
     if loss is None:
         return SquaredError(outputs, targets, rows)
     return GivenLoss(loss, outputs, targets, rows)

@@ -3,18 +3,14 @@
 import math
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from jaxreg._core.chunks import chunk_size
+from jaxreg._core.chunks import chunk_elements, chunk_size
 from jaxreg._core.program import Op, Value
 from jaxreg.jacobian.primitives import CONTROL_FLOW, ELEMENTWISE, RELABELLING
 from jaxreg.jacobian.products import LEFT, RIGHT
 from jaxreg.jacobian.pullback import Pullback
 
-# On CPU, chunks of a few tens of megabytes are the quickest: larger ones are allocated afresh
-# in each call. An accelerator needs much more work at a time.
-CHUNK_ELEMENTS = {"cpu": 12 * 2**20, "other": 2**28}
 # Directions share a forward pass, examples share matrix products: keep some of both.
 _FEWEST_EXAMPLES = 8
 _FEWEST_DIRECTIONS = 32
@@ -35,8 +31,7 @@ class Schedule(NamedTuple):
         per_example, per_pass = _footprints(pullback, weights)
         # Each chunk reads every weight and adds to its gradient, so it has to be worth that.
         weight_size = sum(value.size for value in pullback.program.inputs[:weights])
-        least = CHUNK_ELEMENTS["cpu" if jax.default_backend() == "cpu" else "other"]
-        budget = max(least, 2 * weight_size)
+        budget = max(chunk_elements(), 2 * weight_size)
         most = max(
             (budget // min(batch, _FEWEST_EXAMPLES) - per_example) // per_pass,
             min(_FEWEST_DIRECTIONS, 8 * budget // per_pass),

@@ -1,20 +1,22 @@
-"""Drawing Gaussian noise for the leaves of a tree, quickly."""
+"""Drawing noise for the leaves of a tree, quickly. A leaf's draw depends on its path alone."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxreg._core.arguments import taint
 from jaxreg._core.dtypes import cast_like, wide_dtype, widen
-from jaxreg._core.keys import Stream, named, sampler
+from jaxreg._core.keys import Stream, named, occurs, sampler
 from jaxreg._core.leaves import Leaves, Mask, pick
 from jaxreg._core.packing import stored
 from jaxreg._core.sharding import sharded_like
 from jaxreg._core.types import Number, PyTree
 
 Paths = tuple[tuple[str, ...], ...]
+Arrays = list[jax.Array]
 
 
 def add_noise(source: Stream, leaves: Leaves, mask: Mask, variance: Number) -> PyTree:
@@ -26,30 +28,46 @@ def paths_of(leaves: Leaves, mask: Mask) -> Paths:
     return tuple(place.names for place in pick(leaves.places, mask))
 
 
-def standard_normal(source: Stream, like: Sequence[jax.Array], paths: Paths) -> list[jax.Array]:
-    """N(0, 1) of at least float32 for each array. A leaf's draw depends on its path alone."""
+def standard_normal(source: Stream, like: Sequence[jax.Array], paths: Paths) -> Arrays:
+    """N(0, 1) of at least float32 for each array."""
 
-    def draw() -> list[jax.Array]:
-        return [
-            jax.random.normal(sampler(named(source, repr(path))), array.shape, wide_dtype(array))
-            for array, path in zip(like, paths, strict=True)
-        ]
+    def draw(own: Stream, array: jax.Array) -> jax.Array:
+        return jax.random.normal(sampler(own), array.shape, wide_dtype(array))
 
-    def zeros() -> list[jax.Array]:
-        return [jnp.zeros(array.shape, wide_dtype(array)) for array in like]
+    return _once(draw, wide_dtype, source, like, paths)
+
+
+def events(source: Stream, like: Sequence[jax.Array], paths: Paths, chance: Number) -> Arrays:
+    """For each array, bools that are true with probability `chance`."""
+    return _once(lambda own, x: occurs(own, x.shape, chance), lambda _: bool, source, like, paths)
+
+
+def shifted(array: jax.Array, deviation: jax.Array, unit: jax.Array) -> jax.Array:
+    """`array + deviation·unit`, in the array's dtype."""
+    deviation = cast_like(deviation, unit)
+    return cast_like(taint(widen(array), deviation) + deviation * unit, array)
+
+
+def _once(
+    draw: Callable[[Stream, jax.Array], jax.Array],
+    dtype: Callable[[jax.Array], Any],
+    source: Stream,
+    like: Sequence[jax.Array],
+    paths: Paths,
+) -> Arrays:
+    def draw_all() -> Arrays:
+        return [draw(named(source, repr(path)), x) for x, path in zip(like, paths, strict=True)]
+
+    def zeros() -> Arrays:
+        return [jnp.zeros(array.shape, dtype(array)) for array in like]
 
     # XLA's CPU back end would draw again in every fusion that reads it: three times before Adam.
-    noise = jax.lax.platform_dependent(cpu=lambda: stored(draw, zeros), default=draw)
+    noise = jax.lax.platform_dependent(cpu=lambda: stored(draw_all, zeros), default=draw_all)
     # On an explicit mesh, this keeps each device from drawing all of the noise.
     return jax.tree.map(sharded_like, noise, list(like))
 
 
 @functools.partial(jax.jit, static_argnames="paths")
-def _add(
-    source: Stream, arrays: list[jax.Array], variance: Number, paths: Paths
-) -> list[jax.Array]:
-    noisy = []
-    for array, noise in zip(arrays, standard_normal(source, arrays, paths), strict=True):
-        deviation = jnp.sqrt(cast_like(variance, noise))
-        noisy.append(cast_like(taint(widen(array), deviation) + deviation * noise, array))
-    return noisy
+def _add(source: Stream, arrays: Arrays, variance: Number, paths: Paths) -> Arrays:
+    pairs = zip(arrays, standard_normal(source, arrays, paths), strict=True)
+    return [shifted(array, jnp.sqrt(cast_like(variance, unit)), unit) for array, unit in pairs]

@@ -1,5 +1,6 @@
 """Penalties and constraints on parameters, each with its value and its exact proximal step."""
 
+from jaxreg.penalties.activations import activation_penalty, k_sparse, kl_sparsity
 from jaxreg.penalties.balls import l1_ball, l2_ball
 from jaxreg.penalties.bounds import box, non_negative
 from jaxreg.penalties.cardinality import top_k
@@ -21,11 +22,14 @@ from jaxreg.penalties.zeros import sparsity
 __all__ = [
     "Penalty",
     "Summary",
+    "activation_penalty",
     "box",
     "custom_constraint",
     "custom_penalty",
     "elastic_net",
     "group_lasso",
+    "k_sparse",
+    "kl_sparsity",
     "l0",
     "l1",
     "l1_ball",

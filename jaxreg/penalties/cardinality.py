@@ -37,7 +37,7 @@ def top_k(
     """
     if (k is None) == (fraction is None):
         raise ValueError("top_k needs either k or fraction")
-    k = None if k is None else setting("k", k, _nearest_whole if callable(k) else _whole)
+    k = None if k is None else setting("k", k, _nearest_whole if callable(k) else arguments.whole)
     fraction = None if fraction is None else setting("fraction", fraction, arguments.fraction)
     return single((TopKPerLeaf if per_leaf else TopK)(k, fraction), where)
 
@@ -118,12 +118,4 @@ def _top(arrays: Arrays) -> jax.Array:
 
 
 def _nearest_whole(name: str, value: Any) -> Any:
-    return _whole(name, round(value, 0))
-
-
-def _whole(name: str, value: Any) -> Any:
-    """An integer, as float32 cannot count past 2²⁴. A bad traced one is -1."""
-    if not is_traced(value):
-        return np.int64(arguments.count(name, value, minimum=0))
-    is_valid = (arguments.nonnegative(name, value) >= 0) & (value == jnp.round(value))
-    return jnp.where(is_valid, value.astype(jnp.int32), -1).reshape(())
+    return arguments.whole(name, round(value, 0))

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg._core.keys import Stream, numbered, sampler
-from jaxreg._core.sharding import explicit_sharding
+from jaxreg._core.sharding import take_rows
 from jaxreg._core.types import PyTree
 
 # Two neighbours stay neighbours through one round with probability 1/2.
@@ -31,20 +31,19 @@ class Batches:
     examples: int
     size: int
     source: Stream
+    resample: jax.Array | None = None  # The row of `data` that stands for each example.
 
     def take(self, at: Position) -> tuple[PyTree, Position]:
         """The batch at a position, and the position of the next one."""
         if self.size == self.examples:
-            return self.data, at._replace(epoch=at.epoch + 1)
+            batch = self.data if self.resample is None else take_rows(self.data, self.resample)
+            return batch, at._replace(epoch=at.epoch + 1)
         # One place past the batch, which is where the next one starts.
         passed, offsets = jnp.divmod(
             at.offset + jnp.arange(self.size + 1, dtype="int32"), self.examples
         )
         rows = self._shuffled(at.epoch, passed[:-1], offsets[:-1])
-        batch = jax.tree.map(
-            lambda x: x.at[rows].get(mode="promise_in_bounds", out_sharding=explicit_sharding(x)),
-            self.data,
-        )
+        batch = take_rows(self.data, rows if self.resample is None else self.resample[rows])
         return batch, Position(at.epoch + passed[-1], offsets[-1])
 
     def _shuffled(self, epoch: jax.Array, passed: jax.Array, offsets: jax.Array) -> jax.Array:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,17 +9,17 @@ import optax
 
 from jaxreg._core.arguments import count, nonnegative, sign_of_mode
 from jaxreg._core.compiled import Packed, compiled
-from jaxreg._core.data import as_arrays, example_count
+from jaxreg._core.data import as_arrays, as_pair, example_count
 from jaxreg._core.keys import as_key, salted, stream
 from jaxreg._core.leaves import Leaves
 from jaxreg._core.selection import as_selection
+from jaxreg._core.targets import match_targets
 from jaxreg._core.types import Key, LossFn, MetricFn, Mode, Number, PyTree
 from jaxreg.training.batches import Batches, Position
 from jaxreg.training.divergence import announce
 from jaxreg.training.loop import Trainer, train, train_and_validate
 from jaxreg.training.results import FitResult, FitState
 from jaxreg.training.stopping import EarlyStopping
-from jaxreg.training.targets import match_targets
 
 
 def fit(
@@ -61,8 +60,8 @@ def fit(
     >>> print(f"{result.params:.3f}", result.diverged)
     3.000 False
     """
-    data, examples = _checked_pair(data, "data")
-    size = examples if batch_size is None else min(count("batch_size", batch_size), examples)
+    data, examples = as_pair(data, "data")
+    size = rows_per_step(batch_size, examples)
     if validation is None:
         needy = {"metric_fn": metric_fn, "eval_every": eval_every, "patience": patience}
         if given := [name for name, value in needy.items() if value is not None]:
@@ -73,13 +72,10 @@ def fit(
             "regularizer would favour strength 0"
         )
     else:
-        validation, _ = _checked_pair(validation, "validation")
-    if not isinstance(params, FitState):
-        params = as_arrays(params, "params")
-        as_selection(None).mask(Leaves.of(params))  # There must be something to train.
-    return _fit(
+        validation, _ = as_pair(validation, "validation")
+    return fit_checked(
         loss_fn,
-        params,
+        params if isinstance(params, FitState) else as_params(params),
         optimizer,
         data,
         as_key(key),
@@ -93,15 +89,18 @@ def fit(
     )
 
 
-def _checked_pair(data: Any, name: str) -> tuple[tuple[PyTree, PyTree], int]:
-    if not isinstance(data, tuple | list) or len(data) != 2:
-        raise ValueError(f"{name} must be a pair (inputs, targets), got {type(data).__name__}")
-    pair = as_arrays(tuple(data), name)
-    return pair, example_count(pair, f"the inputs and targets of {name}")
+def rows_per_step(batch_size: int | None, examples: int) -> int:
+    return examples if batch_size is None else min(count("batch_size", batch_size), examples)
+
+
+def as_params(params: PyTree) -> PyTree:
+    params = as_arrays(params, "params")
+    as_selection(None).mask(Leaves.of(params))  # There must be something to train.
+    return params
 
 
 @compiled
-def _fit(
+def fit_checked(
     loss_fn: LossFn,
     start: PyTree | FitState,
     optimizer: optax.GradientTransformation,
@@ -110,12 +109,15 @@ def _fit(
     *,
     steps: int,
     batch_size: int,
-    validation: PyTree,
-    metric_fn: MetricFn | None,
-    sign: int,
-    eval_every: int,
-    patience: Number | None,
+    validation: PyTree = None,
+    metric_fn: MetricFn | None = None,
+    sign: int = 1,
+    eval_every: int = 1,
+    patience: Number | None = None,
+    resample: jax.Array | None = None,
+    member: jax.Array | None = None,
 ) -> FitResult:
+    """A `member` of an ensemble trains on the rows `resample`, with its own keys for the loss."""
     state = start if isinstance(start, FitState) else _initial_state(start, optimizer)
     model = Packed.of(state.params)
 
@@ -123,12 +125,12 @@ def _fit(
         return loss_fn(model.unpack(arrays), batch, key)
 
     data = match_targets(loss, model.arrays, data, batch_size)
-    batches = Batches(data, example_count(data, "data"), batch_size, stream(key, "batches"))
+    examples, loss_key = example_count(data, "data"), salted(key, "loss")
     trainer = Trainer(
         loss_fn,
         optax.with_extra_args_support(optimizer),
-        batches,
-        salted(key, "loss"),
+        Batches(data, examples, batch_size, stream(key, "batches"), resample),
+        loss_key if member is None else jax.random.fold_in(loss_key, member),
     )
     if metric_fn is None:
         result = train(trainer, state, steps)
@@ -137,8 +139,7 @@ def _fit(
         def metric(arrays: list[jax.Array], batch: PyTree) -> jax.Array:
             return metric_fn(model.unpack(arrays), batch)
 
-        rows = example_count(validation, "validation")
-        validation = match_targets(metric, model.arrays, validation, rows)
+        validation = match_targets(metric, model.arrays, validation)
         stopper = EarlyStopping(math.inf if patience is None else patience, sign)
         result = train_and_validate(
             trainer,

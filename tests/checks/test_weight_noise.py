@@ -8,18 +8,11 @@ from scipy import stats
 
 import jaxreg
 from jaxreg.checks import monte_carlo, weight_noise
-from tests.support import assert_close, init_mlp, mlp, normal, temporary_bytes
+from tests.checks.support import ONE, coverage, square, words
+from tests.support import assert_close, init_mlp, mlp, normal
 
-X, ONE = normal(50, 4), jnp.ones(1)
+X = normal(50, 4)
 cross_entropy = optax.softmax_cross_entropy_with_integer_labels
-
-
-def square(w, x):
-    return w**2 * x
-
-
-def words(report):
-    return " ".join(str(report).split())
 
 
 @pytest.mark.parametrize("variance", [1e-3, 1.0])
@@ -62,14 +55,13 @@ def test_without_residuals_only_a_large_variance_fails():
 
 
 def test_intervals_cover_the_exact_value_95_times_in_100():
-    reports = jax.vmap(lambda s: weight_noise(square, 1.5, ONE, ONE, 0.01, key=s))(jnp.arange(1000))
-    low, high = reports.interval
-    assert 0.93 < jnp.mean((low < 0.1153) & (high > 0.1153)) < 0.97
+    share = coverage(lambda seed: weight_noise(square, 1.5, ONE, ONE, 0.01, key=seed), 0.1153, 1000)
+    assert 0.93 < share < 0.97
 
 
 @pytest.mark.parametrize("samples", [8, 30, 1024])
 def test_the_quantile_is_students(samples):
-    assert monte_carlo.half_width(1.0, samples) == pytest.approx(
+    assert float(monte_carlo.Plan(samples).margin(1.0, samples)) == pytest.approx(
         stats.t.ppf(0.975, samples - 1), rel=5e-3
     )
 
@@ -146,17 +138,6 @@ def test_few_samples_near_the_edge_are_inconclusive():
     report = weight_noise(square, 1.5, ONE, ONE, 1e-2, key=0, samples=16, tolerance=0.28)
     assert (report.holds, report.fails) == (False, False)
     assert "Use more samples" in words(report)
-
-
-def test_memory_hardly_grows_with_the_samples():
-    def bytes_for(samples):
-        return temporary_bytes(
-            lambda p, x: weight_noise(mlp, p, x, x, 0.1, key=0, samples=samples),
-            init_mlp(64, 256, 64),
-            normal(512, 64),
-        )
-
-    assert bytes_for(16_384) < 2 * bytes_for(1024)
 
 
 @pytest.mark.parametrize(

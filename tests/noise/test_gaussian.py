@@ -1,18 +1,12 @@
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from scipy import stats
 
 import jaxreg
-from tests.support import assert_close, assert_equal, normal
+from tests.support import assert_close, assert_equal, assert_independent, normal
 
 ZEROS = jnp.zeros(40_000)
-
-
-def assert_independent(*samples):
-    correlations = np.corrcoef(samples) - np.eye(len(samples))
-    assert np.abs(correlations).max() < 4 / len(samples[0]) ** 0.5
 
 
 def test_the_noise_is_gaussian_with_the_given_variance():

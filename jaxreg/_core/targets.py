@@ -27,26 +27,28 @@ class _Meeting(NamedTuple):
 
 
 def match_targets(
-    function: Callable[[PyTree, PyTree], Any], params: PyTree, data: PyTree, rows: int
+    function: Callable[[PyTree, PyTree], Any], params: PyTree, data: PyTree, rows: int | None = None
 ) -> PyTree:
     """`data`, with vector or column targets in the layout that `function(params, batch)` needs.
 
     They change only if `function` refuses them or crosses them with its predictions, and the
-    other layout makes them meet row by row. A loss written out as pairwise is left alone.
+    other layout makes them meet row by row. A loss written out as pairwise is left alone. `rows` is
+    the size of a batch, by default all.
     """
     inputs, targets = data
     if not is_array(targets) or targets.shape[1:] not in ((), (1,)):
         return data
+    size = rows or len(targets)
 
     def meetings(targets: jax.Array) -> list[_Meeting] | None:
-        batch = jax.tree.map(lambda x: with_rows(x, rows), (inputs, targets))
         try:
+            batch = jax.tree.map(lambda x: with_rows(x, size), (inputs, targets))
             return _meetings(function, params, batch)
         except (TypeError, ValueError, AssertionError):
             return None  # If neither layout works, training raises this for the data as given.
 
     found = meetings(targets)
-    if found is not None and not any(meeting.is_crossed(rows) for meeting in found):
+    if found is not None and not any(meeting.is_crossed(size) for meeting in found):
         return data
     flipped = targets.ravel() if targets.ndim == 2 else targets[:, None]
     found = meetings(flipped)

@@ -1,0 +1,141 @@
+"""Does an ensemble of k members have the error `v/k + (k - 1)c/k`?"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg._core.arguments import count, nonnegative
+from jaxreg._core.chunks import map_in_chunks
+from jaxreg._core.data import as_pair, join_rows
+from jaxreg._core.keys import Stream, sampler, stream
+from jaxreg._core.moments import Moments
+from jaxreg._core.types import ApplyFn, Key, Number, PyTree
+from jaxreg.checks.monte_carlo import Plan
+from jaxreg.checks.problem import precisely, widened
+from jaxreg.checks.report import Report, static
+from jaxreg.training.bootstrap import Ensemble
+from jaxreg.training.ensembles import Members, mean_square, stacked_params
+
+
+class EnsembleReport(Report):
+    """A `Report` on the mean squared error of `size` members, chosen at random.
+
+    Attributes:
+        variance, covariance: The v and c of `jaxreg.ensemble_errors`.
+    """
+
+    size: jax.Array
+    variance: jax.Array
+    covariance: jax.Array
+    claim: str = static("Ensemble error against v/k + (k - 1)c/k")
+
+    labels = "measured mean squared error", "predicted"
+
+    def _settings(self) -> dict[str, Any]:
+        return {"size": self.size}
+
+    def _details(self) -> dict[str, Any]:
+        return {"v, one member's error": self.variance, "c, the limit for many": self.covariance}
+
+    def _why_it_fails(self) -> str:
+        return (
+            f"{self._discrepancy('error', 'prediction')} The formula is for the plain mean, and "
+            "this way of combining the members is not close to it."
+        )
+
+
+def ensemble(
+    apply_fn: ApplyFn,
+    members: Ensemble | PyTree,
+    inputs: PyTree,
+    targets: PyTree,
+    size: Any = None,
+    *,
+    key: Key,
+    logits: bool = False,
+    combine: Callable[..., jax.Array] = jnp.mean,
+    samples: int = 1024,
+    max_samples: int | None = None,
+    tolerance: Number = 0.05,
+) -> EnsembleReport:
+    """Compare the squared error of random sub-ensembles with `v/k + (k - 1)c/k`.
+
+    The other keywords are those of `weight_noise`.
+
+    Args:
+        members: A result of `bagging`, or parameters that are stacked on axis 0.
+        size: k, or a list of them; by default half the members. It cannot be traced.
+        logits: Combine and score probabilities, as `jaxreg.ensemble_errors` does.
+        combine: `combine(predictions, axis=0)`, such as `jnp.median`. For the mean the formula
+            is exact.
+
+    >>> report = jaxreg.checks.ensemble(lambda w, x: w * x, [1.0, 3.0], [1.0], [0.0], 2, key=0)
+    >>> print(report.verdict, report.measured)
+    holds 4.0
+    """
+    params = stacked_params(members, fewest=2)
+    is_list = isinstance(size, list | tuple | range) or np.ndim(size) > 0
+    reports = _measure(
+        apply_fn,
+        combine,
+        params,
+        *as_pair((inputs, targets), "the data")[0],
+        [None if k is None else count("size", k) for k in (size if is_list else [size])],
+        logits,
+        nonnegative("tolerance", tolerance),
+        stream(key, "ensemble check"),
+        Plan.of(samples, max_samples),
+    )
+    return reports if is_list else reports[0]
+
+
+@precisely
+def _measure(
+    apply_fn: ApplyFn,
+    combine: Callable[..., jax.Array],
+    params: PyTree,
+    inputs: PyTree,
+    targets: PyTree,
+    sizes: list[int | None],
+    logits: bool,
+    tolerance: Number,
+    source: Stream,
+    plan: Plan,
+) -> EnsembleReport:
+    members = Members(apply_fn, widened(params), widened(inputs), logits)
+    moments = members.error_moments(targets)
+    stack = map_in_chunks(jax.vmap(members.predictions), jnp.arange(members.number), members.lanes)
+    first = join_rows([x[0] for x in jax.tree.leaves(stack)], members.rows)
+    # A prediction is off in its last bit, which moves a squared error e² by 2·e times that.
+    spacing = jnp.finfo(first.dtype).eps * jnp.sqrt(mean_square(first) + moments.variance)
+    rounding = 2 * spacing * jnp.sqrt(moments.variance)
+
+    def check(size: int) -> EnsembleReport:
+        if size > members.number:
+            raise ValueError(f"size is {size}, but the ensemble has {members.number} members")
+
+        def draw(own: Stream) -> jax.Array:
+            chosen = jax.lax.top_k(jax.random.uniform(sampler(own), (members.number,)), size)[1]
+            combined = jax.tree.map(lambda x: combine(x[chosen], axis=0), stack)
+            return mean_square(members.errors(combined, targets))
+
+        def conclude(found: Moments) -> EnsembleReport:
+            fields = plan.estimate(
+                found.mean,
+                found.stderr,
+                found.number,
+                predicted=moments.expected(size),
+                rounding=rounding,
+                tolerance=tolerance,
+            )
+            return EnsembleReport.of(
+                **fields, size=size, variance=moments.variance, covariance=moments.covariance
+            )
+
+        return plan.mean(draw, source, conclude)
+
+    reports = [check(size or members.number // 2) for size in sizes]
+    return jax.tree.map(lambda *each: jnp.stack(each), *reports)

@@ -1,0 +1,83 @@
+"""Label noise."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg._core.arguments import chance, count
+from jaxreg._core.data import as_array
+from jaxreg._core.dtypes import cast_like
+from jaxreg._core.keys import Stream, named, occurs, sampler, stream
+from jaxreg._core.sharding import replicated, sharded_like
+from jaxreg._core.types import Key, Number
+from jaxreg.losses.labels import Labels, Spread, spreads_over_others
+
+
+def label_noise(
+    key: Key | None,
+    labels: Any,
+    rate: Number,
+    classes: Any,
+    *,
+    spread: Spread = "all",
+    ignore_index: int | None = None,
+) -> jax.Array:
+    """Replace each label, with probability `rate`, by a class drawn uniformly.
+
+    The expected cross-entropy is `smoothed_cross_entropy` at `smoothing=rate`.
+
+    Args:
+        key: Decides the draws. With `None` the labels stay.
+        labels: Class numbers, in any shape.
+        rate: The probability of a new draw.
+        classes: The number of classes, or bools on a last axis that mark the allowed ones.
+        spread: Draw from `"all"` the classes, the true one included, or from the `"others"`.
+        ignore_index: Labels that equal it stay.
+
+    >>> print(jaxreg.label_noise(0, [0, 1, -100], 1.0, 2, spread="others", ignore_index=-100))
+    [   1    0 -100]
+    """
+    labels, rate = as_array(labels, "labels"), chance("rate", rate)
+    over_others, allowed = spreads_over_others(spread), as_array(classes, "classes")
+    if allowed.ndim == 0:
+        allowed = np.ones(count("classes", classes, 2), bool)
+    if allowed.dtype != bool or allowed.shape[:-1] not in ((), labels.shape):
+        raise ValueError(
+            f"classes must be a number, or bools of shape (classes,) or (*{labels.shape}, classes)"
+            f"; got {allowed.dtype} of shape {allowed.shape}"
+        )
+    given = Labels.of(labels, allowed.shape[-1], ignore_index)
+    if key is None:
+        return jnp.asarray(labels)
+    noisy = flipped(stream(key, "label noise"), given, rate, allowed, over_others)
+    largest = allowed.shape[-1]
+    fits = jnp.issubdtype(labels.dtype, jnp.integer) and largest <= np.iinfo(labels.dtype).max
+    noisy = cast_like(noisy, labels) if fits else noisy
+    return jnp.where(given.is_ignored, cast_like(labels, noisy), noisy)
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def flipped(
+    source: Stream, labels: Labels, rate: Number, allowed: jax.Array, over_others: bool
+) -> jax.Array:
+    """For a bad label or rate it gives the number of classes, at which a loss is NaN."""
+    ranks = jnp.cumsum(allowed, -1, dtype=jnp.int32)
+    word = jax.random.bits(sampler(named(source, "class")), labels.number.shape, jnp.uint32)
+
+    @functools.partial(jnp.vectorize, signature="(k),(k),(),()->()")
+    def drawn(allowed: jax.Array, ranks: jax.Array, index: jax.Array, word: jax.Array) -> jax.Array:
+        skips = allowed[index] & over_others
+        choices = ranks[-1] - skips.astype(jnp.int32)
+        rank = 1 + (word % choices.astype(jnp.uint32)).astype(jnp.int32)
+        rank += (skips & (rank >= ranks[index])).astype(jnp.int32)
+        return jnp.where(choices > 0, jnp.searchsorted(ranks, rank), index)
+
+    with jax.numpy_rank_promotion("allow"):
+        others = sharded_like(
+            drawn(*map(replicated, (allowed, ranks, labels.number, word))), labels.number
+        )
+    noisy = jnp.where(occurs(source, word.shape, rate), others, labels.number)
+    return jnp.where(labels.is_bad | jnp.isnan(rate), allowed.shape[-1], noisy)

@@ -1,0 +1,57 @@
+"""Class labels as people hold them. A concrete bad label raises; a traced one is flagged."""
+
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg._core.data import as_array
+from jaxreg._core.display import is_traced
+from jaxreg._core.dtypes import is_float
+
+Spread: TypeAlias = Literal["all", "others"]
+
+
+class Labels(NamedTuple):
+    """`number` is a class even where the label is ignored or bad."""
+
+    number: jax.Array
+    is_ignored: jax.Array
+    is_bad: jax.Array
+
+    @classmethod
+    def of(cls, labels: Any, classes: int, ignore_index: int | None) -> "Labels":
+        labels = as_array(labels, "labels")
+        xp: Any = jnp if isinstance(labels, jax.Array) else np
+        # An unsigned type could not be compared with -100, nor 8 bits with 1,000 classes.
+        whole = labels if is_float(labels) else xp.asarray(labels).astype(int)
+        is_ignored = xp.zeros_like(whole, bool) if ignore_index is None else whole == ignore_index
+        is_class = (whole >= 0) & (whole < classes) & (whole == xp.round(whole)) & ~is_ignored
+        is_bad = ~is_class & ~is_ignored
+        if not is_traced(is_bad) and is_bad.any():
+            raise ValueError(
+                f"labels must be whole numbers from 0 to {classes - 1}, but one is "
+                f"{np.asarray(labels)[np.asarray(is_bad)][0]}; to skip a label, pass ignore_index="
+            )
+        return cls(xp.where(is_class, whole, 0).astype(np.int32), is_ignored, is_bad)
+
+
+def one_hot(labels: Any, classes: int) -> jax.Array:
+    """Class numbers, perhaps in a column, as probabilities."""
+    labels = as_array(labels, "labels")
+    index, _, is_bad = Labels.of(
+        labels[:, 0] if labels.shape[1:] == (1,) else labels, classes, None
+    )
+    return jnp.where(is_bad[..., None], jnp.nan, jax.nn.one_hot(index, classes))
+
+
+def spreads_over_others(spread: str) -> bool:
+    if spread not in ("all", "others"):
+        raise ValueError(f"spread must be 'all' or 'others', got {spread!r}")
+    return spread == "others"
+
+
+def is_allowed(logits: jax.Array) -> jax.Array:
+    """False for classes that are masked out, by -inf or by the dtype's most negative number."""
+    return ~(logits <= jnp.finfo(logits.dtype).min)

@@ -1,0 +1,71 @@
+"""Mixup: training on points between pairs of examples."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from jaxreg._core.arguments import count, nonnegative
+from jaxreg._core.data import as_pair
+from jaxreg._core.dtypes import cast_like, is_float, widen
+from jaxreg._core.keys import as_key, salted
+from jaxreg._core.sharding import take_rows
+from jaxreg._core.types import Key, Number, PyTree
+from jaxreg.losses.labels import one_hot
+
+
+def mixup(
+    key: Key | None,
+    batch: tuple[PyTree, PyTree],
+    alpha: Number,
+    *,
+    classes: int | None = None,
+    per_example: bool = False,
+) -> tuple[PyTree, PyTree]:
+    """Replace inputs and targets by `λ·own + (1 - λ)·partner's`, with λ ~ Beta(alpha, alpha).
+
+    Args:
+        key: Decides λ and the partners, a random permutation. With `None` nothing is mixed.
+        batch: `(inputs, targets)`, of floating-point arrays.
+        alpha: At 0 nothing is mixed, and at 1 λ is uniform.
+        classes: The number of classes, if the targets are class numbers. They come back as
+            probabilities, which `smoothed_cross_entropy` takes.
+        per_example: Draw λ for each example, and not once for the batch.
+
+    >>> inputs, targets = jaxreg.mixup(0, ([[0.0], [10.0]], [0, 1]), 1.0, classes=2)
+    >>> print(jnp.allclose(inputs[:, 0], 10 * targets[:, 1]))
+    True
+    """
+    (inputs, targets), _ = as_pair(batch, "batch")
+    alpha = nonnegative("alpha", alpha)
+    if classes is not None:
+        targets = one_hot(targets, count("classes", classes, 2))
+    if not all(map(is_float, jax.tree.leaves(inputs))):
+        raise ValueError(
+            "mixup needs floating-point inputs: convert measurements and pixels to floats, "
+            "and mix tokens after embedding them"
+        )
+    if not all(map(is_float, jax.tree.leaves(targets))):
+        raise ValueError(
+            "mixup got integer targets: pass classes= if they are labels, or else convert to floats"
+        )
+    if key is None:
+        return inputs, targets
+    return _mixed(salted(as_key(key), "mixup"), (inputs, targets), alpha, per_example)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _mixed(key: jax.Array, batch: PyTree, alpha: Number, per_example: bool) -> PyTree:
+    rows = len(jax.tree.leaves(batch)[0])
+    partners = jax.random.permutation(salted(key, "partners"), rows)
+    alpha = widen(alpha)
+    safe = jnp.where(alpha > 0, alpha, 1)  # The sampler never ends for NaN.
+    drawn = jax.random.beta(key, safe, safe, (rows if per_example else 1,), alpha.dtype)
+    share = jnp.where(alpha > 0, drawn, 1 + 0 * alpha)
+
+    def mix(x: jax.Array) -> jax.Array:
+        wide = widen(x)
+        own = cast_like(share, wide).reshape(-1, *[1] * (x.ndim - 1))
+        return cast_like(own * wide + (1 - own) * take_rows(wide, partners), x)
+
+    return jax.tree.map(mix, batch)

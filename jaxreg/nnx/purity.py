@@ -1,0 +1,38 @@
+"""An NNX model as the pure function that the rest of jaxreg takes."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxreg._core.keys import as_key
+from jaxreg._core.types import Key, PyTree
+
+
+def functional(model: nnx.Module) -> tuple[Callable[..., PyTree], PyTree]:
+    """`apply_fn(params, inputs, key=None)` and `params`, for a copy of the model as it is now.
+
+    A key turns on dropout and noise, in Flax's layers too, and decides all their draws. BatchNorm
+    uses its running statistics either way.
+
+    >>> from flax import nnx
+    >>> apply_fn, params = jaxreg.nnx.functional(jaxreg.nnx.Dropout(1.0, rngs=nnx.Rngs(0)))
+    >>> print(apply_fn(params, jnp.ones(2)), apply_fn(params, jnp.ones(2), 0))
+    [1. 1.] [0. 0.]
+    """
+    graph, params, *rest = nnx.split(nnx.clone(model), nnx.Param, ...)
+
+    def apply_fn(params: PyTree, inputs: PyTree, key: Key | None = None) -> PyTree:
+        model = nnx.merge(graph, params, *rest, copy=True)
+        model.eval()
+        if key is not None:
+            model.set_attributes(deterministic=False, raise_if_not_found=False)
+            streams = [x for _, x in nnx.iter_graph(model) if isinstance(x, nnx.RngStream)]
+            for number, stream in enumerate(streams):
+                own = jax.random.fold_in(as_key(key), number)
+                stream.key.set_value(jax.random.split(own, stream.key.shape))
+                stream.count.set_value(jnp.zeros_like(stream.count[...]))
+        return model(inputs)
+
+    return apply_fn, params

@@ -1,0 +1,96 @@
+"""A loss in which each example has weight noise of its own.
+
+Where an example meets a matrix in just one product `x @ W`, the noise `x @ ε` is N(0, σ²‖x‖²) in
+each output. Drawing that instead of ε (the local reparameterization) gives the same expected loss
+and gradient, for about the cost of a plain step.
+"""
+
+import collections
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxreg._core.chunks import lanes_for, mean_in_chunks
+from jaxreg._core.data import example_count
+from jaxreg._core.dtypes import root, widen
+from jaxreg._core.keys import Stream, numbered, salted
+from jaxreg._core.leaves import Leaves, Mask, pick, put
+from jaxreg._core.program import Interpreter, Op, Program, trace
+from jaxreg._core.sharding import device_count, with_rows, with_rows_inferred
+from jaxreg._core.types import LossFn, PyTree
+from jaxreg.noise.draws import paths_of, shifted, standard_normal
+
+
+def mean_with_own_noise(
+    loss_fn: LossFn,
+    leaves: Leaves,
+    mask: Mask,
+    batch: PyTree,
+    key: jax.Array,
+    source: Stream,
+    deviations: jax.Array,
+) -> jax.Array:
+    """The batch's clean loss, plus the mean of what noise adds to the loss of each example alone.
+
+    So without noise it is the clean loss, however `loss_fn` weighs its examples.
+    """
+    rows, weights = example_count(batch, "the batch"), leaves.pick(mask)
+    paths = paths_of(leaves, mask)
+
+    def loss_of(weights: list[jax.Array], batch: PyTree, key: jax.Array) -> jax.Array:
+        loss = loss_fn(leaves.replace(mask, weights), batch, key)
+        if isinstance(loss, tuple) or jnp.shape(loss) != ():
+            raise ValueError("with per_example=True, loss_fn must return one scalar, the mean loss")
+        return widen(loss)
+
+    def mean_excess(arguments: PyTree) -> jax.Array:
+        weights, batch, key, source, deviations = arguments
+        one_row = jax.tree.map(lambda x: with_rows(x, 1), batch)
+        program = trace(loss_of, weights, one_row, key)[0].pruned()
+        products = _single_products(program, len(weights))
+        is_drawn = [i not in products.values() for i in range(len(weights))]
+
+        def excess(item: tuple[PyTree, jax.Array]) -> jax.Array:
+            row, index = item
+            own = numbered(source, index, word=2)
+            own_key = jax.random.fold_in(salted(key, "example"), index)
+            rest = [*(x[None] for x in jax.tree.leaves(row)), own_key]
+
+            def apply(op: Op, operands: Sequence[Any]) -> list[Any]:
+                results = op.apply(operands)
+                if op not in products:
+                    return results
+                i = products[op]
+                x = widen(operands[1 - op.inputs.index(program.inputs[i])])
+                (unit,) = standard_normal(own, results, paths[i : i + 1])
+                return [shifted(results[0], deviations[i] * root(jnp.sum(x * x)), unit)]
+
+            drawn = pick(weights, is_drawn)
+            units = standard_normal(own, drawn, tuple(pick(paths, is_drawn)))
+            noisy = list(map(shifted, drawn, pick(list(deviations), is_drawn), units))
+            (loss,) = program.run([*put(weights, is_drawn, noisy), *rest], Interpreter(apply))
+            return loss - program.run([*weights, *rest])[0]
+
+        items = batch, jnp.arange(rows, dtype=jnp.int32)
+        lanes = lanes_for(lambda: excess(jax.tree.map(lambda x: x[0], items)))
+        return mean_in_chunks(jax.vmap(excess), items, lanes, device_count(jax.tree.leaves(batch)))
+
+    arguments = weights, batch, key, source, deviations
+    excess = with_rows_inferred(mean_excess, arguments, batch, has_rows=False)
+    return loss_of(weights, batch, key) + excess
+
+
+def _single_products(program: Program, weights: int) -> dict[Op, int]:
+    """The products of one vector with a weight that nothing else uses, and that weight's number."""
+    uses = collections.Counter(value for op in program.ops for value in op.inputs)
+    numbers = {value: i for i, value in enumerate(program.inputs[:weights]) if uses[value] == 1}
+    products = {}
+    for op in (op for op in program.ops if op.name == "dot_general"):
+        contracted = op.params["dimension_numbers"][0]
+        for weight, vector, axes in zip(op.inputs, op.inputs[::-1], contracted[::-1], strict=True):
+            if weight in numbers and vector.size == math.prod(vector.shape[a] for a in axes):
+                products[op] = numbers[weight]
+    return products
