@@ -4,10 +4,30 @@ import argparse
 
 import jax
 
-from bench import checks, jacobian, optimizers, proxes, pure_functions, sparsity, sweeps
+from bench import (
+    checks,
+    ensembles,
+    jacobian,
+    optimizers,
+    proxes,
+    pure_functions,
+    regularizers,
+    sparsity,
+    sweeps,
+)
 from bench.harness import measure
 
-MODULES = jacobian, proxes, sparsity, optimizers, pure_functions, sweeps, checks
+MODULES = (
+    jacobian,
+    proxes,
+    sparsity,
+    optimizers,
+    pure_functions,
+    regularizers,
+    sweeps,
+    ensembles,
+    checks,
+)
 ROWS = {name: row for module in MODULES for name, row in module.ROWS.items()}
 
 

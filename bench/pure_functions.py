@@ -47,4 +47,4 @@ def penalties():
     yield from compare("L1 prox", lambda key, tree: PENALTY.prox(tree, 0.5), plain_prox)
 
 
-ROWS = {"perturb": perturb, "penalties": penalties}
+ROWS = {"perturb-tree": perturb, "penalties": penalties}

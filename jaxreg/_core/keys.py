@@ -7,6 +7,7 @@ raw key words, and others are derived from it by flipping bits. Stored optimizer
 on that derivation.
 """
 
+import functools
 import hashlib
 from typing import Any, NewType
 
@@ -15,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg._core.dtypes import widen
+from jaxreg._core.packing import opaque
 from jaxreg._core.types import Number
 
 Stream = NewType("Stream", jax.Array)
@@ -38,7 +40,12 @@ def as_key(key: Any) -> jax.Array:
 
 def stream(key: Any, name: str) -> Stream:
     """The stream that the consumer `name` gets from a user's key."""
-    words = jax.random.key_data(as_key(key))
+    return _stream(as_key(key), name)
+
+
+@functools.partial(jax.jit, static_argnums=1, inline=True)
+def _stream(key: jax.Array, name: str) -> Stream:
+    words = jax.random.key_data(key)
     return named(Stream(jnp.pad(words, (0, _WORDS - words.size))), name)
 
 
@@ -58,8 +65,15 @@ def sampler(source: Stream) -> jax.Array:
 
 def splittable(source: Stream) -> jax.Array:
     """An ordinary key, for a user's function."""
-    first = jax.random.wrap_key_data(source[:2], impl="threefry2x32")
-    return jax.random.fold_in(jax.random.fold_in(first, source[2]), source[3])
+    words = opaque(jax.random.bits(sampler(source), (2,), np.uint32))
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
+def integers(source: Stream, shape: tuple[int, ...], end: Any) -> jax.Array:
+    """Uniform on 0, ..., `end` - 1. A word from the last, incomplete cycle is drawn again."""
+    first, second = jax.random.bits(sampler(source), (2, *shape), np.uint32)
+    end = jnp.asarray(end, np.uint32)
+    return (jnp.where(first - first % end > 0 - end, second, first) % end).astype(np.int32)
 
 
 def occurs(source: Stream, shape: tuple[int, ...], chance: Number) -> jax.Array:

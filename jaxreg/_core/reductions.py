@@ -43,7 +43,7 @@ def largest(arrays: Iterable[jax.Array], axes: Axes, initial: Any = -jnp.inf) ->
 
 
 def fold_of(length: int) -> int | None:
-    """Into how many equal parts `sums` cuts an axis. If it cannot, it is several times slower."""
+    """Into how many equal parts `sums` cuts an axis, if it can."""
     return next((fold for fold in _FOLDS if length % fold == 0), None)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxreg._core.arguments import chance, count
 from jaxreg._core.data import as_array
 from jaxreg._core.dtypes import cast_like
-from jaxreg._core.keys import Stream, named, occurs, sampler, stream
+from jaxreg._core.keys import Stream, integers, named, occurs, stream
 from jaxreg._core.sharding import replicated, sharded_like
 from jaxreg._core.types import Key, Number
 from jaxreg.losses.labels import Labels, Spread, spreads_over_others
@@ -64,20 +64,15 @@ def flipped(
     source: Stream, labels: Labels, rate: Number, allowed: jax.Array, over_others: bool
 ) -> jax.Array:
     """For a bad label or rate it gives the number of classes, at which a loss is NaN."""
+    allowed, own = replicated(allowed), replicated(labels.number)
     ranks = jnp.cumsum(allowed, -1, dtype=jnp.int32)
-    word = jax.random.bits(sampler(named(source, "class")), labels.number.shape, jnp.uint32)
-
-    @functools.partial(jnp.vectorize, signature="(k),(k),(),()->()")
-    def drawn(allowed: jax.Array, ranks: jax.Array, index: jax.Array, word: jax.Array) -> jax.Array:
-        skips = allowed[index] & over_others
-        choices = ranks[-1] - skips.astype(jnp.int32)
-        rank = 1 + (word % choices.astype(jnp.uint32)).astype(jnp.int32)
-        rank += (skips & (rank >= ranks[index])).astype(jnp.int32)
-        return jnp.where(choices > 0, jnp.searchsorted(ranks, rank), index)
-
     with jax.numpy_rank_promotion("allow"):
-        others = sharded_like(
-            drawn(*map(replicated, (allowed, ranks, labels.number, word))), labels.number
-        )
-    noisy = jnp.where(occurs(source, word.shape, rate), others, labels.number)
+        at = jnp.vectorize(lambda row, i: row[i], signature="(k),()->()")
+        skips = (at(allowed, own) & over_others).astype(jnp.int32)
+        choices = ranks[..., -1] - skips
+        rank = 1 + integers(named(source, "class"), own.shape, choices)
+        rank += jnp.where(rank >= at(ranks, own), skips, 0)
+        others = jnp.vectorize(jnp.searchsorted, signature="(k),()->()")(ranks, rank)
+    noisy = jnp.where(occurs(source, own.shape, rate) & (choices > 0), others, own)
+    noisy = sharded_like(noisy, labels.number)
     return jnp.where(labels.is_bad | jnp.isnan(rate), allowed.shape[-1], noisy)

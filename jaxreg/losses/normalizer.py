@@ -12,7 +12,7 @@ from jaxreg._core.reductions import fold_of, sums
 from jaxreg._core.sharding import is_spread
 from jaxreg.losses.labels import is_allowed
 
-_CACHED_ENTRIES = 2**20
+_CACHED_ENTRIES, _QUICK_FOLDS = 2**20, range(10, 21)
 
 
 class Rows(NamedTuple):
@@ -33,8 +33,8 @@ def summarize_rows(logits: jax.Array, weights: jax.Array, is_ignored: jax.Array)
     """`weights` has the rank of `logits`. An ignored row may hold anything, and counts as ones."""
     rows, classes = math.prod(logits.shape[:-1]), logits.shape[-1]
     size = chunk_size(rows, _CACHED_ENTRIES // classes) if rows else 0
-    # With an awkward number of classes, such as GPT-2's, `sums` is slow unless its rows are cached.
-    is_awkward = not fold_of(classes) and 0 < size < rows and not rows % size
+    # For an awkward number of classes, such as GPT-2's, plain sums in the cache beat `sums`.
+    is_awkward = fold_of(classes) not in _QUICK_FOLDS and 0 < size < rows and not rows % size
     if is_awkward and jax.default_backend() == "cpu" and not is_spread(logits):
         stack = logits.reshape(-1, size, classes)
         found = jax.lax.map(lambda x: _summary(x, weights.reshape(1, -1), _plain_sums), stack)

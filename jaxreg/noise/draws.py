@@ -14,6 +14,7 @@ from jaxreg._core.leaves import Leaves, Mask, pick
 from jaxreg._core.packing import stored
 from jaxreg._core.sharding import sharded_like
 from jaxreg._core.types import Number, PyTree
+from jaxreg.noise.quantile import normal
 
 Paths = tuple[tuple[str, ...], ...]
 Arrays = list[jax.Array]
@@ -32,7 +33,7 @@ def standard_normal(source: Stream, like: Sequence[jax.Array], paths: Paths) -> 
     """N(0, 1) of at least float32 for each array."""
 
     def draw(own: Stream, array: jax.Array) -> jax.Array:
-        return jax.random.normal(sampler(own), array.shape, wide_dtype(array))
+        return normal(sampler(own), array.shape, wide_dtype(array))
 
     return _once(draw, wide_dtype, source, like, paths)
 

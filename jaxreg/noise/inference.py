@@ -64,7 +64,7 @@ def require_randomness(run: Callable[[jax.Array], PyTree], key: jax.Array) -> No
     if not depends_on(run, key):
         raise ValueError(
             "apply_fn(params, inputs, key) makes no use of its key: pass it on to the dropout "
-            "layers, and do not leave them deterministic or at a fixed rate of 0"
+            "layers, and do not leave them deterministic"
         )
 
 

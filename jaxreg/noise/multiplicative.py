@@ -11,6 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxreg._core.arguments import chance, decay_rate
 from jaxreg._core.data import as_arrays
+from jaxreg._core.display import is_traced
 from jaxreg._core.dtypes import cast_like, widen
 from jaxreg._core.keys import Stream, stream
 from jaxreg._core.leaves import Leaves, pick
@@ -39,7 +40,9 @@ def dropout(
     >>> print(jnp.unique(jaxreg.dropout(0, jnp.ones(100), 0.75)))
     [0. 4.]
     """
-    return _apply(_drop, "dropout", key, tree, chance("rate", rate), shared_axes, where)
+    rate = chance("rate", rate)
+    function = _drop if is_traced(rate) or rate > 0 else _keep
+    return _apply(function, "dropout", key, tree, rate, shared_axes, where)
 
 
 def gaussian_dropout(
@@ -96,6 +99,12 @@ def _drop(
 ) -> Arrays:
     dropped = events(source, _collapsed(arrays, axes), paths, rate)
     return [_masked(x, mask, widen(rate)) for x, mask in zip(arrays, dropped, strict=True)]
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _keep(source: Stream, arrays: Arrays, rate: Number, paths: Paths, axes: Any) -> Arrays:
+    """No draw, but still a function of the key, or the model would seem to have no dropout."""
+    return [_masked(x, source[0] < 0, widen(rate)) for x in arrays]
 
 
 @functools.partial(jax.checkpoint, prevent_cse=False)  # A gradient then stores only the bools.

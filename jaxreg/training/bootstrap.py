@@ -12,7 +12,7 @@ from jaxreg._core.chunks import lanes_for, map_in_chunks
 from jaxreg._core.compiled import Packed, compiled
 from jaxreg._core.data import as_pair, example_count
 from jaxreg._core.display import show
-from jaxreg._core.keys import as_key, salted
+from jaxreg._core.keys import as_key, integers, named, numbered, splittable, stream
 from jaxreg._core.types import Key, LossFn, PyTree
 from jaxreg.training.divergence import announce
 from jaxreg.training.fitting import as_params, fit_checked, rows_per_step
@@ -82,7 +82,7 @@ def bagging(
         is_function,
         optimizer,
         data,
-        salted(as_key(key), "bagging"),
+        as_key(key),
         count("members", members),
         {"steps": count("steps", steps), "batch_size": rows_per_step(batch_size, examples)},
         None if chunk_size is None else count("chunk_size", chunk_size),
@@ -102,17 +102,22 @@ def _train(
     limit: int | None,
 ) -> Ensemble:
     examples = example_count(data, "data")
+    source, numbers = stream(key, "members"), jnp.arange(members, dtype=jnp.int32)
 
-    def train(member: jax.Array, steps: int = sizes["steps"]) -> Packed:
-        own = jax.random.fold_in(salted(key, "member"), member)
-        params = as_params(init(salted(own, "init"))) if is_function else init
-        rows = jax.random.randint(own, (examples,), 0, examples, jnp.int32)
+    def start(member: jax.Array) -> Packed:
+        return Packed.of(as_params(init(splittable(numbered(named(source, "init"), member)))))
+
+    def train(item: tuple[jax.Array, Packed | None], steps: int = sizes["steps"]) -> Packed:
+        member, params = item[0], item[1].unpack() if item[1] else init
+        rows = integers(numbered(source, member), (examples,), examples)
         # The samples are independent already, so the members may share one shuffle.
         options: dict[str, Any] = sizes | {"steps": steps, "resample": rows, "member": member}
         result = fit_checked(loss_fn, params, optimizer, data, key, **options)
         counts = jnp.zeros(examples, jnp.int32).at[rows].add(1)
         return Packed.of(Ensemble(result.params, counts, result.history["loss"], result.diverged))
 
-    limit = limit or lanes_for(lambda: train(jnp.int32(0), 1))
-    ensemble = map_in_chunks(jax.vmap(train), jnp.arange(members, dtype=jnp.int32), limit).unpack()
+    # Under vmap, JAX's default generator takes XLA's CPU back end twice as long to compile.
+    items = numbers, jax.lax.map(start, numbers) if is_function else None
+    limit = limit or lanes_for(lambda: train(jax.tree.map(lambda x: x[0], items), 1))
+    ensemble = map_in_chunks(jax.vmap(train), items, limit).unpack()
     return dataclasses.replace(ensemble, diverged=announce(ensemble.diverged))

@@ -1,9 +1,11 @@
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 import jaxreg
+from jaxreg.noise.quantile import quantile
 from tests.support import assert_close, assert_equal, assert_independent, normal
 
 ZEROS = jnp.zeros(40_000)
@@ -78,3 +80,8 @@ def test_the_inner_loss_gets_the_batch_and_the_same_key():
 def test_nested_weight_noise_adds_variances():
     loss = jaxreg.with_weight_noise(jaxreg.with_weight_noise(lambda w, *_: w.var(), 1.0), 1.0)
     assert loss(ZEROS, None, 0) == pytest.approx(2, rel=0.03)
+
+
+def test_the_quantile_is_right_for_every_uniform_draw():
+    u = np.float32(np.arange(1, 2**23 + 1) / 2**23).clip(max=np.nextafter(np.float32(1), 0))
+    np.testing.assert_allclose(quantile(-u), -(2**0.5) * special.erfinv(np.float64(u)), 1e-6)

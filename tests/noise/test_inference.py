@@ -114,3 +114,9 @@ def test_memory_grows_with_neither_samples_nor_rows(on_cpu):
         )
 
     assert max(bytes_for(64, 100_000), bytes_for(100_000, 64)) < 2 * bytes_for(64, 64)
+
+
+def test_a_rate_of_0_is_the_plain_model():
+    found = jaxreg.monte_carlo_dropout(lambda w, x, key: jaxreg.dropout(key, x, 0) @ w, W, X, key=0)
+    assert_close(found.mean, X @ W)
+    assert not found.std.any()
