@@ -113,7 +113,7 @@ class Report(_Record):
         sampling = f"{self.samples} samples, 95% interval" if self.samples else "error bounds"
         return "\n".join(
             [
-                f"{self.claim}: {settings}{sampling}",
+                textwrap.fill(f"{self.claim}: {settings}{sampling}", _WIDTH),
                 *(f"  {label:<46}{value}" for label, value in rows.items()),
                 textwrap.fill(f"Verdict: {self.verdict}. {self.reason}", _WIDTH),
             ]

@@ -47,10 +47,8 @@ class ShrinkageReport(_DirectionReport):
 
     Attributes:
         curvature: The Hessian's eigenvalue λ.
-        drift: How much of the fraction is in doubt because `params` is not at a minimum.
     """
 
-    drift: jax.Array
     claim: str = static("L2's shrinkage against λ/(λ + strength)")
 
     labels = "measured fraction kept", "predicted"
@@ -66,11 +64,6 @@ class ShrinkageReport(_DirectionReport):
             "is not quadratic over the distance that L2 moves the weights, which in the flat "
             "directions of a network is far at any strength."
         )
-
-    def _why_it_is_open(self) -> str:
-        if self.curvature > 0 and self.drift > max(self.stderr / 2, 6 * self.rounding):
-            return "The parameters are not at a minimum of the plain loss. Train for longer."
-        return super()._why_it_is_open()
 
 
 class StoppingReport(_DirectionReport):
@@ -121,7 +114,7 @@ def l2_shrinkage(
     The other arguments are those of `weight_noise`.
 
     Args:
-        params: A minimum of the plain loss.
+        params: Parameters at or near a minimum of the plain loss.
         directions: How many of the Hessian's leading eigenvectors to look along.
         iterations: The most full-batch gradient steps to spend on the L2 solution.
         where: The leaves that are penalized. The others stay fixed.
@@ -191,17 +184,23 @@ def _measure_shrinkage(
         gradient, weights, 0 * weights, strength, found.values[0], iterations
     )
 
-    own, predicted = found.vectors @ weights, found.values / (found.values + strength)
-    pull = strength * length(weights + solution.move)
+    # Training never quite reaches the minimum. A Newton step in each direction goes the rest.
+    best = found.vectors @ weights - found.vectors @ gradient(weights) / found.values
+    measured = (found.vectors @ weights + found.vectors @ solution.move) / best
+    predicted, pull = (
+        found.values / (found.values + strength),
+        strength * length(weights + solution.move),
+    )
     rounding, doubt = _errors(
         problem, given.selected, weights, found, solution, strength, pull, source
     )
-    drift = abs(found.vectors @ gradient(weights) / (found.values + strength) / own)
-    measured, margin = 1 + found.vectors @ solution.move / own, doubt / abs(own) + drift
-    rounding = jnp.hypot(rounding / own, jnp.finfo(own.dtype).eps)
+    margin, rounding = (
+        doubt / abs(best),
+        jnp.hypot(2**0.5 * rounding / best, jnp.finfo(best.dtype).eps),
+    )
     band = tolerance * jnp.minimum(predicted, strength / (found.values + strength))
     fields = _bounded(measured, margin, rounding, predicted, band, found.values)
-    return ShrinkageReport.of(**fields, tolerance=tolerance, strength=strength, drift=drift)
+    return ShrinkageReport.of(**fields, tolerance=tolerance, strength=strength)
 
 
 @precisely

@@ -37,9 +37,16 @@ class Labels(NamedTuple):
         return cls(xp.where(is_class, whole, 0).astype(np.int32), is_ignored, is_bad)
 
 
-def one_hot(labels: Any, classes: int) -> jax.Array:
-    """Class numbers, perhaps in a column, as probabilities."""
+def as_probabilities(labels: Any, classes: int) -> jax.Array:
+    """A batch of class numbers, perhaps in a column, or of probabilities already."""
     labels = as_array(labels, "labels")
+    if labels.ndim > 1 and labels.shape[-1] == classes:
+        if not is_float(labels):
+            raise ValueError(
+                f"integer labels of shape {labels.shape} may be one-hot rows or sequences of class "
+                "numbers; pass one-hot rows of floats"
+            )
+        return labels
     index, _, is_bad = Labels.of(
         labels[:, 0] if labels.shape[1:] == (1,) else labels, classes, None
     )

@@ -11,7 +11,7 @@ from jaxreg._core.dtypes import cast_like, is_float, widen
 from jaxreg._core.keys import as_key, salted
 from jaxreg._core.sharding import take_rows
 from jaxreg._core.types import Key, Number, PyTree
-from jaxreg.losses.labels import one_hot
+from jaxreg.losses.labels import as_probabilities
 
 
 def mixup(
@@ -39,7 +39,7 @@ def mixup(
     (inputs, targets), _ = as_pair(batch, "batch")
     alpha = nonnegative("alpha", alpha)
     if classes is not None:
-        targets = one_hot(targets, count("classes", classes, 2))
+        targets = as_probabilities(targets, count("classes", classes, 2))
     if not all(map(is_float, jax.tree.leaves(inputs))):
         raise ValueError(
             "mixup needs floating-point inputs: convert measurements and pixels to floats, "

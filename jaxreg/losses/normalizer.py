@@ -62,15 +62,18 @@ def _summarize_rows_jvp(primals: Any, tangents: Any) -> tuple[Rows, Rows]:
 
 @jax.custom_jvp
 def at_labels(logits: jax.Array, index: jax.Array) -> jax.Array:
-    return jnp.take_along_axis(logits, index, -1)
+    return _selected(logits, index) if is_spread(logits) else jnp.take_along_axis(logits, index, -1)
 
 
 @at_labels.defjvp
 def _at_labels_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    # A comparison fuses with the rest of the gradient; a scatter would take a pass of its own.
-    logits, index = primals
-    is_label = jax.lax.broadcasted_iota(index.dtype, logits.shape, logits.ndim - 1) == index
-    return at_labels(*primals), jnp.where(is_label, tangents[0], 0).sum(-1, keepdims=True)
+    return at_labels(*primals), _selected(tangents[0], primals[1])
+
+
+def _selected(x: jax.Array, index: jax.Array) -> jax.Array:
+    """Unlike a gather, this fuses with the rest of a gradient, and works on sharded classes."""
+    is_label = jax.lax.broadcasted_iota(index.dtype, x.shape, x.ndim - 1) == index
+    return jnp.where(is_label, x, 0).sum(-1, keepdims=True)
 
 
 def _summary(logits: jax.Array, weights: jax.Array, add_up: Any) -> Rows:

@@ -36,8 +36,8 @@ def smoothed_cross_entropy(
             like `logits`.
         smoothing: The share of each label that is spread out.
         ignore_index: Leave out the labels that equal it. If all do, the loss is 0.
-        class_weights: One weight per class. With class numbers, the mean divides by the sum of
-            the labels' weights.
+        class_weights: One weight per class, or a dict of those that are not 1. With class numbers,
+            the mean divides by the sum of the labels' weights.
         spread: Over `"all"` the classes, as in Optax and PyTorch, or over the `"others"`.
         per_example: Return each label's loss, with 0 for an ignored one.
 
@@ -91,6 +91,9 @@ def as_targets(labels: Any, logits: jax.Array, ignore_index: int | None) -> Labe
 def as_class_weights(class_weights: Any, logits: jax.Array) -> jax.Array | None:
     if class_weights is None:
         return None
+    if isinstance(class_weights, dict):
+        Labels.of(list(class_weights), logits.shape[-1], None)  # Each key must be a class.
+        class_weights = [class_weights.get(i, 1) for i in range(logits.shape[-1])]
     weights = nonnegative_array("class_weights", as_array(class_weights, "class_weights"))
     if squeezed_shape(weights) != [logits.shape[-1]]:
         raise ValueError(

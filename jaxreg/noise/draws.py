@@ -12,7 +12,7 @@ from jaxreg._core.dtypes import cast_like, wide_dtype, widen
 from jaxreg._core.keys import Stream, named, occurs, sampler
 from jaxreg._core.leaves import Leaves, Mask, pick
 from jaxreg._core.packing import stored
-from jaxreg._core.sharding import sharded_like
+from jaxreg._core.sharding import sharded_like, vary_like
 from jaxreg._core.types import Number, PyTree
 from jaxreg.noise.quantile import normal
 
@@ -60,7 +60,7 @@ def _once(
         return [draw(named(source, repr(path)), x) for x, path in zip(like, paths, strict=True)]
 
     def zeros() -> Arrays:
-        return [jnp.zeros(array.shape, dtype(array)) for array in like]
+        return [vary_like(jnp.zeros(array.shape, dtype(array)), source) for array in like]
 
     # XLA's CPU back end would draw again in every fusion that reads it: three times before Adam.
     noise = jax.lax.platform_dependent(cpu=lambda: stored(draw_all, zeros), default=draw_all)

@@ -6,16 +6,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxreg._core.arguments import taint
+from jaxreg._core.arguments import checked, taint
 from jaxreg._core.chunks import lanes_for
 from jaxreg._core.compiled import Packed, compiled
 from jaxreg._core.data import as_arrays, as_pair, example_count
 from jaxreg._core.display import show
-from jaxreg._core.dtypes import cast_like, widen
+from jaxreg._core.dtypes import cast_like
 from jaxreg._core.moments import moments
 from jaxreg._core.types import ApplyFn, Number, PyTree
 from jaxreg.jacobian.losses import Loss, errors, example_losses
-from jaxreg.losses.labels import one_hot
+from jaxreg.losses.labels import as_probabilities
 from jaxreg.noise.averaging import Prediction, as_averaged, average, is_binary, require_floats
 from jaxreg.training.bootstrap import Ensemble
 from jaxreg.training.divergence import any_of
@@ -104,7 +104,10 @@ def out_of_bag(
             f"on, in their order; got {rows}"
         )
     metric = _accuracy if metric is None and logits else metric
-    return _out_of_bag(apply_fn, ensemble.params, ensemble.counts, inputs, targets, metric, logits)
+    found = _out_of_bag(apply_fn, ensemble.params, ensemble.counts, inputs, targets, metric, logits)
+    if metric is _accuracy:
+        _like(found.predictions, targets)  # Only out here can a bad label raise.
+    return found
 
 
 def ensemble_errors(
@@ -123,12 +126,15 @@ def ensemble_errors(
     EnsembleErrors(variance=5, covariance=3)
     """
     (inputs, targets), _ = as_pair((inputs, targets), "the data")
-    return _errors(apply_fn, stacked_params(ensemble, fewest=2), inputs, targets, logits)
+    found, types = _errors(apply_fn, stacked_params(ensemble, fewest=2), inputs, targets, logits)
+    if logits:
+        jax.tree.map(_like, types, targets)  # Only out here can a bad label raise.
+    return found
 
 
 def stacked_params(ensemble: Ensemble | PyTree, fewest: int = 1) -> PyTree:
     params = ensemble.params if isinstance(ensemble, Ensemble) else as_arrays(ensemble, "ensemble")
-    members = example_count(Packed.of(params).arrays, "an ensemble's stacked parameters")
+    members = example_count(Packed.of(params).arrays, "stacked parameters (not a list of members)")
     if members < fewest:
         raise ValueError(f"this needs an ensemble of at least {fewest} members, got {members}")
     return params
@@ -179,8 +185,9 @@ def _predict(apply_fn: ApplyFn, params: PyTree, inputs: PyTree, logits: bool) ->
 @compiled
 def _errors(
     apply_fn: ApplyFn, params: PyTree, inputs: PyTree, targets: PyTree, logits: bool
-) -> EnsembleErrors:
-    return Members(apply_fn, params, inputs, logits).error_moments(targets)
+) -> tuple[EnsembleErrors, PyTree]:
+    members = Members(apply_fn, params, inputs, logits)
+    return members.error_moments(targets), jax.eval_shape(members.outputs, jnp.int32(0))
 
 
 @compiled
@@ -217,9 +224,9 @@ def _out_of_bag(
 def _like(probabilities: Any, targets: Any) -> jax.Array:
     """Targets as probabilities."""
     if is_binary(probabilities):
-        return jnp.where((targets >= 0) & (targets <= 1), widen(targets), jnp.nan)
+        return checked("binary labels", targets, "in [0, 1]", lambda x: (x >= 0) & (x <= 1))
     is_soft = targets.shape == probabilities.shape
-    return targets if is_soft else one_hot(targets, probabilities.shape[-1])
+    return targets if is_soft else as_probabilities(targets, probabilities.shape[-1])
 
 
 def _accuracy(probabilities: jax.Array, targets: jax.Array) -> jax.Array:

@@ -57,9 +57,12 @@ def test_for_logistic_regression_it_holds_only_at_a_small_strength(float64):
     assert "is not quadratic" in words(strong)
 
 
-def test_it_does_not_judge_away_from_a_minimum_or_without_a_solution():
+def test_a_quadratic_loss_need_not_be_at_its_minimum():
     away = checks.l2_shrinkage(linear, BEST + normal(30, seed=1), X, TARGETS, 0.01, key=0)
-    assert not away.fails.any() and "not at a minimum" in words(away)
+    assert away.holds.all()
+
+
+def test_it_does_not_judge_without_a_solution_or_an_upward_curve():
     hasty = checks.l2_shrinkage(linear, BEST, X, TARGETS, 0.01, key=0, iterations=4)
     assert not hasty.fails.any() and "more iterations" in words(hasty)
     saddle = checks.l2_shrinkage(lambda w, x: jnp.cos(w) * x, 0.1, [1.0], [-5.0], 0.01, key=0)

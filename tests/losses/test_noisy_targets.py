@@ -96,6 +96,7 @@ def test_alpha_sweeps_from_no_mixing():
         (([1, 2], [0.0, 1.0]), None, "floating-point inputs"),
         (([1.0, 2.0], [0, 1]), None, "pass classes="),
         (([1.0, 2.0], [0, 2]), 2, "from 0 to 1"),
+        (([1.0, 2.0], [[0, 1], [1, 0]]), 2, "one-hot rows or sequences"),
         (([1.0, 2.0], [0.0]), None, "one length"),
     ],
 )

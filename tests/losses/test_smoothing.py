@@ -118,6 +118,11 @@ def test_sharded_rows(shard_rows):
     assert_close(both(shard_rows(x), shard_rows(y)), both(x, y))
 
 
+def test_sharded_classes_and_a_dict_of_weights(shard_rows):
+    both = jax.jit(jax.value_and_grad(lambda x, w: loss(x, [0, 3, 2], 0.1, class_weights=w)))
+    assert_close(both(shard_rows(normal(4, 3)).T, {3: 2.0}), both(normal(4, 3).T, [1, 1, 1, 2]))
+
+
 @pytest.mark.parametrize("classes", [32_000, 50_257])
 def test_no_array_of_the_size_of_the_logits_is_held(classes, on_cpu):
     logits = jax.ShapeDtypeStruct((512, classes), jnp.float32)

@@ -118,3 +118,12 @@ def test_lists_and_tables_equal_arrays():
 def test_bad_arguments(x, axes, message):
     with pytest.raises(ValueError, match=message):
         jaxreg.dropout(0, x, 0.5, shared_axes=axes)
+
+
+@pytest.mark.parametrize("add", [jaxreg.dropout, jaxreg.gaussian_dropout, jaxreg.perturb])
+def test_each_device_of_a_shard_map_may_have_its_own_key(add):
+    mesh = jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+    rows = jax.P("rows")
+    each = jax.shard_map(lambda k, x: add(k[0], x, 0.5), mesh=mesh, in_specs=rows, out_specs=rows)
+    expected = jnp.concatenate([add(key, ONES[:9], 0.5) for key in range(2)])
+    assert_close(jax.jit(each)(np.arange(2), np.ones(18)), expected)

@@ -66,23 +66,22 @@ def test_members_get_their_own_starts_and_keys():
 
 
 @pytest.mark.parametrize("shared", [False, True])
-def test_equinox_models_and_links_that_need_the_inputs(shared):
-    def init(key):
-        return eqx.nn.MLP(3, 1, 8, 1, key=key)
+def test_a_member_equals_fit_on_its_sample_with_equinox_and_a_link(shared):
+    start = eqx.nn.MLP(3, 1, 8, 1, key=jax.random.key(0))
 
     def apply_fn(model, x):
         return jax.vmap(model)(x)
 
-    ensemble = jaxreg.bagging(
-        lambda model, batch, key: jnp.mean((apply_fn(model, batch[0]) - batch[1]) ** 2),
-        init(jax.random.key(0)) if shared else init,
-        optax.chain(jaxreg.add_jacobian_penalty(apply_fn, 1e-4), optax.adam(0.03)),
-        (X, X[:, 0]),
-        key=0,
-        members=4,
-        steps=200,
-    )
-    assert_close(jaxreg.ensemble_prediction(apply_fn, ensemble, X).mean, X[:, :1], 0.25)
+    def loss(model, batch, key):
+        return jnp.mean((apply_fn(model, batch[0]) - batch[1]) ** 2)
+
+    optimizer = optax.chain(jaxreg.add_jacobian_penalty(apply_fn, 0.1), optax.sgd(0.03))
+    init = start if shared else lambda key: start
+    ensemble = jaxreg.bagging(loss, init, optimizer, (X, Y), key=0, members=2, steps=20)
+    samples = [np.repeat(np.arange(20), counts) for counts in ensemble.counts]
+    alone = [jaxreg.fit(loss, start, optimizer, (X[i], Y[i]), key=0, steps=20) for i in samples]
+    expected = np.mean([apply_fn(each.params, X) for each in alone], 0)
+    assert_close(jaxreg.ensemble_prediction(apply_fn, ensemble, X).mean, expected)
 
 
 def test_rows_that_are_never_out_of_bag_are_flagged_and_left_out():
@@ -154,5 +153,9 @@ def test_bad_arguments():
         jaxreg.out_of_bag(linear, STACK, X, Y)
     with pytest.raises(ValueError, match="at least 2 members"):
         jaxreg.ensemble_errors(linear, STACK[:1], X, Y)
+    with pytest.raises(ValueError, match="from 0 to 3"):
+        jaxreg.ensemble_errors(linear, STACK, X, np.arange(20), logits=True)
+    with pytest.raises(ValueError, match="binary labels must be"):
+        jaxreg.out_of_bag(linear, bag(), X, np.sign(Y), logits=True)
     with pytest.raises(ValueError, match="stacked parameters"):
         jaxreg.ensemble_prediction(mlp, init_mlp(3, 2), X)
