@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg._core.dtypes import cast_like
 from jaxreg.checks.report import Report, percent, static
 
-_SIGNIFICANT, _SURE = 4, 30  # At so many standard errors a point counts, and counts in full.
+_SIGNIFICANT = 4  # Standard errors, which keeps the error of a point's logarithm under a quarter.
 _FITTED_SPAN = 20  # Further up, higher orders bend the line.
 
 
@@ -78,10 +79,8 @@ class NoiseReport(Report):
         least = jnp.min(jnp.where(used, variance, jnp.inf), -1, keepdims=True)
         used &= (jnp.cumsum(used, -1) <= 2) | (variance < _FITTED_SPAN * least)
         x, y = (jnp.log(jnp.where(used, each, 1)) for each in (variance, sizes))
-        weights = jnp.where(used, jnp.minimum(sizes / errors, _SURE) ** 2, 0)
-        x -= jnp.sum(weights * x, -1, keepdims=True) / weights.sum(-1, keepdims=True)
-        slope = jnp.sum(weights * x * y, -1) / jnp.sum(weights * x * x, -1)
-        return jnp.where(used.sum(-1) > 1, slope, jnp.nan)
+        x = cast_like(used, x) * (x - x.mean(-1, where=used, keepdims=True))
+        return jnp.sum(x * y, -1) / jnp.sum(x * x, -1)
 
     def _settings(self) -> dict[str, Any]:
         layer = {"layer": np.array(self.layers)[self.layer]} if self.layers else {}

@@ -20,7 +20,7 @@ def test_at_a_perfect_fit_the_difference_is_of_second_order():
     # The gap is 4η + 3η², so it holds up to η = 1/15.
     report = checks.weight_noise(square, 1.0, ONE, ONE, VARIANCES[::-1], key=0)
     assert_close(report.holds_between, (1e-5, VARIANCES[7]))
-    assert_close((report.order, report.remainder_order), (2, 2), 0.02)
+    assert words(report).count("grows as variance^2.0") == 2
     assert "It holds for variances from 1e-05 to 0.0316" in words(report)
     assert_close(
         report[3].measured, checks.weight_noise(square, 1.0, ONE, ONE, VARIANCES[7], key=0).measured
