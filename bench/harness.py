@@ -13,13 +13,17 @@ BLOCK_SECONDS = 0.5
 
 @dataclasses.dataclass
 class Contender:
-    """`call()` does the work once. `handicap` scales its time to equal accuracy."""
+    """`call()` does the work once. `handicap` scales its time to equal accuracy.
+
+    One that was timed in some other way has `seconds`, and is not called.
+    """
 
     name: str
     call: Callable[[], object]
     compile_seconds: float | None = None
     temporary_bytes: int | None = None
     handicap: float = 1.0
+    seconds: float | None = None
 
 
 @dataclasses.dataclass
@@ -60,7 +64,10 @@ def measure(comparison, rounds):
     contenders = [comparison.ours, *(peer for peer, _ in comparison.peers)]
     block = _seconds if comparison.includes_compile else _block
     rounds = min(rounds, 2) if comparison.includes_compile else rounds
-    blocks = [[block(each.call) * each.handicap for each in contenders] for _ in range(rounds)]
+    blocks = [
+        [(each.seconds or block(each.call)) * each.handicap for each in contenders]
+        for _ in range(rounds)
+    ]
     ours, *theirs = zip(*blocks, strict=True)
 
     print(f"\n{comparison.title}")

@@ -32,7 +32,11 @@ def summarize(tree: PyTree) -> str:
     """A scalar, or a dict with its scalars in full and all else elided."""
 
     def brief(part: PyTree) -> str:
-        return show(part) if is_array(part) and not part.ndim else "..."
+        if is_array(part):
+            return "..." if part.ndim else show(part)
+        return (
+            str(part) if isinstance(part, str | int | float) else getattr(part, "__name__", "...")
+        )
 
     if isinstance(tree, dict):
         return "{" + ", ".join(f"{name}: {brief(part)}" for name, part in tree.items()) + "}"

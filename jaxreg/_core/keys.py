@@ -7,6 +7,7 @@ raw key words, and others are derived from it by flipping bits. Stored optimizer
 on that derivation.
 """
 
+import dataclasses
 import functools
 import hashlib
 from typing import Any, NewType
@@ -17,7 +18,7 @@ import numpy as np
 
 from jaxreg._core.dtypes import widen
 from jaxreg._core.packing import opaque
-from jaxreg._core.types import Number
+from jaxreg._core.types import Number, PyTree
 
 Stream = NewType("Stream", jax.Array)
 _WORDS = 4
@@ -85,6 +86,37 @@ def occurs(source: Stream, shape: tuple[int, ...], chance: Number) -> jax.Array:
 def salted(key: jax.Array, name: str) -> jax.Array:
     """An independent key of the user's own kind, which may be split."""
     return jax.random.fold_in(key, _digest(name)[0])
+
+
+def numpy_generator(key: Any, name: str) -> np.random.Generator:
+    """For choices that are made before anything is traced."""
+    with jax.ensure_compile_time_eval():
+        return np.random.default_rng(np.asarray(stream(key, name)))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RawKey:
+    """A typed key in a form that NumPy can hold."""
+
+    words: Any
+    kind: Any = dataclasses.field(metadata={"static": True})
+
+
+def as_raw_keys(tree: PyTree) -> PyTree:
+    def convert(x: Any) -> Any:
+        is_key = isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+        return RawKey(jax.random.key_data(x), jax.random.key_impl(x)) if is_key else x
+
+    return jax.tree.map(convert, tree)
+
+
+def as_typed_keys(tree: PyTree) -> PyTree:
+    return jax.tree.map(
+        lambda x: jax.random.wrap_key_data(x.words, impl=x.kind) if isinstance(x, RawKey) else x,
+        tree,
+        is_leaf=lambda x: isinstance(x, RawKey),
+    )
 
 
 def _digest(name: str) -> np.ndarray:

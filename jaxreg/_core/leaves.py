@@ -12,7 +12,12 @@ from jaxreg._core.dtypes import is_array, is_float
 from jaxreg._core.types import PyTree
 
 Mask = tuple[bool, ...]
-_NEVER_TRAINED = ("flax", "BatchStat"), ("equinox", "StateIndex"), ("jaxreg", "Hyperparameter")
+_NEVER_TRAINED = (
+    ("flax", "BatchStat"),
+    ("equinox", "StateIndex"),
+    ("equinox", "State"),
+    ("jaxreg", "Hyperparameter"),
+)
 
 
 class Place(NamedTuple):

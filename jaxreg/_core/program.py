@@ -218,6 +218,11 @@ class Program:
         types = ([x.aval for x in values] for values in (self.inputs, pick(self.outputs, floats)))
         return trace(gradients, *types)[0].pruned()
 
+    def has_tracers(self) -> bool:
+        """Whether it closes over a value that an outer transform traces."""
+        values = [*self.outputs, *(value for op in self.ops for value in op.inputs)]
+        return any(isinstance(value.constant, jax.core.Tracer) for value in values)
+
     def footprint(self) -> int:
         """The number of elements computed: an upper estimate of what a gradient stores."""
         return sum(n * value.size for op, n in self.all_ops() for value in op.outputs)

@@ -1,7 +1,6 @@
 """Training in one compiled program, and sweeping it over hyperparameters."""
 
 from jaxreg.training.bootstrap import Ensemble, bagging
-from jaxreg.training.designs import grid
 from jaxreg.training.ensembles import (
     EnsembleErrors,
     OutOfBag,
@@ -10,9 +9,20 @@ from jaxreg.training.ensembles import (
     out_of_bag,
 )
 from jaxreg.training.fitting import fit
-from jaxreg.training.results import Configuration, FitResult, FitState, SweepResult
+from jaxreg.training.folds import Folds, hold_out, k_fold
+from jaxreg.training.results import FitResult, FitState
 from jaxreg.training.stopping import EarlyStopping, EarlyStoppingState, early_stopping
-from jaxreg.training.sweeping import sweep
+from jaxreg.training.sweeps.designs import (
+    grid,
+    log_uniform,
+    quasi_random_design,
+    random_design,
+    uniform,
+)
+from jaxreg.training.sweeps.halving import successive_halving
+from jaxreg.training.sweeps.results import Configuration, SweepInterrupted, SweepResult
+from jaxreg.training.sweeps.settings import Static, static
+from jaxreg.training.sweeps.sweeping import refit, sweep
 
 __all__ = [
     "Configuration",
@@ -22,7 +32,10 @@ __all__ = [
     "EnsembleErrors",
     "FitResult",
     "FitState",
+    "Folds",
     "OutOfBag",
+    "Static",
+    "SweepInterrupted",
     "SweepResult",
     "bagging",
     "early_stopping",
@@ -30,6 +43,15 @@ __all__ = [
     "ensemble_prediction",
     "fit",
     "grid",
+    "hold_out",
+    "k_fold",
+    "log_uniform",
     "out_of_bag",
+    "quasi_random_design",
+    "random_design",
+    "refit",
+    "static",
+    "successive_halving",
     "sweep",
+    "uniform",
 ]

@@ -2,14 +2,15 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxreg._core.arguments import count, nonnegative, sign_of_mode
+from jaxreg._core.arguments import above, count, nonnegative, nonnegative_array, sign_of_mode
 from jaxreg._core.compiled import Packed, compiled
-from jaxreg._core.data import as_arrays, as_pair, example_count
+from jaxreg._core.data import as_array, as_arrays, as_pair, example_count
 from jaxreg._core.keys import as_key, salted, stream
 from jaxreg._core.leaves import Leaves
 from jaxreg._core.selection import as_selection
@@ -17,6 +18,7 @@ from jaxreg._core.targets import match_targets
 from jaxreg._core.types import Key, LossFn, MetricFn, Mode, Number, PyTree
 from jaxreg.training.batches import Batches, Position
 from jaxreg.training.divergence import announce
+from jaxreg.training.extras import as_scalars
 from jaxreg.training.loop import Trainer, train, train_and_validate
 from jaxreg.training.results import FitResult, FitState
 from jaxreg.training.stopping import EarlyStopping
@@ -36,11 +38,16 @@ def fit(
     mode: Mode = "min",
     eval_every: int | None = None,
     patience: Number | None = None,
+    min_delta: Number | None = None,
+    monitor: str | None = None,
+    sample_weight: Any = None,
 ) -> FitResult:
     """Train for `steps` steps in one compiled loop, which works under `jit`, `vmap` and `grad`.
 
     Args:
-        loss_fn: `loss_fn(params, batch, key) -> scalar`, with a new key at each step.
+        loss_fn: `loss_fn(params, batch, key) -> scalar`, with a new key at each step. It may
+            return `(loss, extras)`: a dict of scalars for the history and, as `"state"`, new values
+            for the running statistics in `params`.
         params: The initial parameters, or the `.state` of an earlier result to go on from.
         optimizer: An Optax transformation without a line search. Its `update` also gets
             `inputs=` (those of the batch) and `value=` (the loss).
@@ -49,10 +56,14 @@ def fit(
         steps: The number of updates.
         batch_size: Rows per step, from epochs shuffled without replacement. By default, all.
         validation: `(inputs, targets)` to evaluate `metric_fn` on.
-        metric_fn: `metric_fn(params, batch) -> scalar`. Keep regularizers out of it.
+        metric_fn: `metric_fn(params, batch) -> scalar`, or a dict of scalars. Keep regularizers
+            out of it.
         mode: Whether a lower (`"min"`) or a higher (`"max"`) metric is better.
         eval_every: Steps between evaluations; one epoch by default. The last step always has one.
         patience: Stop after this many evaluations without a better metric.
+        min_delta: A metric is better only if it beats the best by more than this.
+        monitor: Which entry of `metric_fn`'s dict decides the best.
+        sample_weight: A weight for each row of `data`. `loss_fn` then returns each example's loss.
 
     >>> def loss(w, batch, key):
     ...     return jnp.mean((w * batch[0] - batch[1]) ** 2)
@@ -63,7 +74,12 @@ def fit(
     data, examples = as_pair(data, "data")
     size = rows_per_step(batch_size, examples)
     if validation is None:
-        needy = {"metric_fn": metric_fn, "eval_every": eval_every, "patience": patience}
+        needy: dict[str, Any] = {
+            "metric_fn": metric_fn,
+            "eval_every": eval_every,
+            "patience": patience,
+        }
+        needy |= {"min_delta": min_delta, "monitor": monitor}
         if given := [name for name, value in needy.items() if value is not None]:
             raise ValueError(f"{given[0]} needs validation=(inputs, targets)")
     elif metric_fn is None:
@@ -79,14 +95,36 @@ def fit(
         optimizer,
         data,
         as_key(key),
-        steps=count("steps", steps),
+        steps=count("steps", steps, 0),
         batch_size=size,
         validation=validation,
         metric_fn=metric_fn,
         sign=sign_of_mode(mode),
         eval_every=-(-examples // size) if eval_every is None else count("eval_every", eval_every),
         patience=None if patience is None else nonnegative("patience", patience),
+        min_delta=nonnegative("min_delta", 0 if min_delta is None else min_delta),
+        monitor=monitor,
+        shares=None if sample_weight is None else _shares(sample_weight, examples),
     )
+
+
+def _shares(sample_weight: Any, examples: int) -> jax.Array:
+    """Scaled to a mean of 1 over all the data, so that a batch's weighted loss is unbiased."""
+    weights = nonnegative_array("sample_weight", as_array(sample_weight, "sample_weight"))
+    if weights.shape not in ((examples,), (examples, 1)):
+        raise ValueError(f"sample_weight must have shape ({examples},), got {weights.shape}")
+    return weights.ravel() / above("the mean of sample_weight", weights.mean(), 0)
+
+
+def _named(metrics: Any, monitor: str | None) -> dict[str, jax.Array]:
+    """What `metric_fn` returned, by its names in the history."""
+    if not isinstance(metrics, dict) and monitor is None:
+        return as_scalars({"metric": metrics})
+    names = list(metrics) if isinstance(metrics, dict) else []
+    monitor = names[0] if monitor is None and len(names) == 1 else monitor
+    if monitor not in names:
+        raise ValueError(f"monitor must name the one of metric_fn's {names} that decides the best")
+    return as_scalars({"metric": metrics[monitor], **{f"val_{x}": metrics[x] for x in names}})
 
 
 def rows_per_step(batch_size: int | None, examples: int) -> int:
@@ -114,6 +152,9 @@ def fit_checked(
     sign: int = 1,
     eval_every: int = 1,
     patience: Number | None = None,
+    min_delta: Number = 0,
+    monitor: str | None = None,
+    shares: jax.Array | None = None,
     resample: jax.Array | None = None,
     member: jax.Array | None = None,
 ) -> FitResult:
@@ -129,7 +170,7 @@ def fit_checked(
     trainer = Trainer(
         loss_fn,
         optax.with_extra_args_support(optimizer),
-        Batches(data, examples, batch_size, stream(key, "batches"), resample),
+        Batches((data, shares), examples, batch_size, stream(key, "batches"), resample),
         loss_key if member is None else jax.random.fold_in(loss_key, member),
     )
     if metric_fn is None:
@@ -140,13 +181,13 @@ def fit_checked(
             return metric_fn(model.unpack(arrays), batch)
 
         validation = match_targets(metric, model.arrays, validation)
-        stopper = EarlyStopping(math.inf if patience is None else patience, sign)
+        stopper = EarlyStopping(math.inf if patience is None else patience, sign, min_delta)
         result = train_and_validate(
             trainer,
             state,
             steps,
-            lambda params: metric_fn(params, validation),
-            min(eval_every, steps),
+            lambda params: _named(metric_fn(params, validation), monitor),
+            max(min(eval_every, steps), 1),
             stopper,
             may_stop=patience is not None,
         )

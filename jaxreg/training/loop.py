@@ -10,13 +10,16 @@ import optax
 
 from jaxreg._core.compiled import Packed
 from jaxreg._core.convolutions import with_quick_convolutions
-from jaxreg._core.dtypes import cast_like, widen
+from jaxreg._core.dtypes import cast_like
 from jaxreg._core.leaves import Leaves, pick, put
 from jaxreg._core.types import LossFn, PyTree
 from jaxreg.training.batches import Batches
 from jaxreg.training.divergence import any_of
+from jaxreg.training.extras import Extras, unpack_loss
 from jaxreg.training.results import FitResult, FitState
 from jaxreg.training.stopping import EarlyStopping, choose
+
+History = dict[str, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,27 +29,22 @@ class Trainer:
     batches: Batches
     key: jax.Array
 
-    def step(self, carry: Packed) -> tuple[Packed, jax.Array]:
+    def step(self, carry: Packed) -> tuple[Packed, History]:
         state: FitState = carry.unpack()
-        batch, position = self.batches.take(state.position)
+        (batch, shares), position = self.batches.take(state.position)
         key = jax.random.fold_in(self.key, state.step)
         leaves = Leaves.of(state.params)
 
-        def loss_of(weights: list[jax.Array]) -> jax.Array:
-            return self._loss(leaves.replace(leaves.trainable, weights), batch, key)
+        def loss_of(weights: list[jax.Array]) -> tuple[jax.Array, Extras]:
+            result = self.loss_fn(leaves.replace(leaves.trainable, weights), batch, key)
+            return unpack_loss(result, leaves, shares)
 
-        function = jax.value_and_grad(with_quick_convolutions(loss_of))
-        loss, gradients = function(leaves.pick(leaves.trainable))
+        function = jax.value_and_grad(with_quick_convolutions(loss_of), has_aux=True)
+        (loss, extras), gradients = function(leaves.pick(leaves.trainable))
         params, optimizer_state = self._update(leaves, gradients, state, loss, batch)
+        params = extras.applied_to(params)
         state = FitState(params, optimizer_state, state.step + 1, position, state.diverged, None)
-        return Packed.of(state), cast_like(loss, 0.0)
-
-    def _loss(self, params: PyTree, batch: PyTree, key: jax.Array) -> jax.Array:
-        loss = self.loss_fn(params, batch, key)
-        if isinstance(loss, tuple) or jnp.shape(loss) != ():
-            shape = jax.tree.map(jnp.shape, loss)
-            raise ValueError(f"loss_fn must return one scalar, the mean loss; got shape {shape}")
-        return widen(loss)
+        return Packed.of(state), {"loss": cast_like(loss, 0.0), **extras.metrics}
 
     def _update(
         self,
@@ -76,17 +74,17 @@ class Trainer:
 
 
 def train(trainer: Trainer, state: FitState, steps: int) -> FitResult:
-    carry, losses = jax.lax.scan(
+    carry, history = jax.lax.scan(
         lambda carry, _: trainer.step(carry), _running(state), length=steps
     )
-    return _result(carry.unpack()._replace(stopping=state.stopping), {"loss": losses})
+    return _result(carry.unpack()._replace(stopping=state.stopping), history)
 
 
 def train_and_validate(
     trainer: Trainer,
     state: FitState,
     steps: int,
-    evaluate: Callable[[PyTree], jax.Array],
+    evaluate: Callable[[PyTree], History],
     eval_every: int,
     stopper: EarlyStopping,
     *,
@@ -99,31 +97,27 @@ def train_and_validate(
     """
     stopping = state.stopping or stopper.init(state.params)
     first = state._replace(stopping=stopping._replace(should_stop=jnp.array(False)))
-    nothing = cast_like(0, 0.0)
 
-    def step(carry: Packed, index: jax.Array) -> tuple[Packed, jax.Array]:
+    def step(carry: Packed, index: jax.Array) -> tuple[Packed, History]:
         if steps % eval_every == 0:
             return trainer.step(carry)
-        return jax.lax.cond(index < steps, trainer.step, lambda carry: (carry, nothing), carry)
+        return _unless(index >= steps, trainer.step, carry)
 
     def run_block(carry: tuple[Packed, Packed], indices: jax.Array) -> tuple[Any, Any]:
         running, losses = jax.lax.scan(step, carry[0], indices)
         now, kept = running.unpack(), carry[1].unpack()
-        metric = evaluate(now.params)
+        metrics = evaluate(now.params)
         now = now._replace(
-            stopping=stopper.update(kept.stopping, metric, now.params, step=now.step)
+            stopping=stopper.update(kept.stopping, metrics["metric"], now.params, step=now.step)
         )
         kept = choose(kept.stopping.should_stop, kept, now) if may_stop else now
-        return (running, Packed.of(kept)), (losses, cast_like(metric, 0.0).reshape(()))
-
-    def skip_block(carry: tuple[Packed, Packed], indices: jax.Array) -> tuple[Any, Any]:
-        return carry, (jnp.full(eval_every, nothing), nothing)
+        return (running, Packed.of(kept)), (losses, metrics)
 
     def block(carry: tuple[Packed, Packed], indices: jax.Array) -> tuple[Any, Any]:
         if not may_stop:
             return run_block(carry, indices)
         done = _in_every_lane(carry[1].unpack().stopping.should_stop)
-        return jax.lax.cond(done, skip_block, run_block, carry, indices)
+        return _unless(done, run_block, carry, indices)
 
     indices = jnp.arange(-(-steps // eval_every) * eval_every).reshape(-1, eval_every)
     (_, kept), (losses, metrics) = jax.lax.scan(block, (_running(first), Packed.of(first)), indices)
@@ -131,11 +125,18 @@ def train_and_validate(
     taken = last.step - state.step
     evaluated_at = jnp.minimum(indices[:, -1] + 1, taken)
     history = {
-        "loss": losses.ravel()[jnp.minimum(jnp.arange(steps), taken - 1)],
-        "metric": metrics[(evaluated_at - 1) // eval_every],
+        **jax.tree.map(lambda x: x.ravel()[jnp.minimum(jnp.arange(steps), taken - 1)], losses),
+        **jax.tree.map(lambda x: x[(evaluated_at - 1) // eval_every], metrics),
         "step": state.step + evaluated_at,
     }
     return _result(last, history)
+
+
+def _unless(skips: jax.Array, work: Callable[..., Any], carry: Any, *args: Any) -> tuple[Any, Any]:
+    """`work(carry, *args)`, or the carry as it is and a record of zeros."""
+    work = jax.jit(work)
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(work, carry, *args)[1])
+    return jax.lax.cond(skips, lambda carry, *_: (carry, blank), work, carry, *args)
 
 
 def _running(state: FitState) -> Packed:

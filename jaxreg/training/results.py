@@ -1,16 +1,12 @@
-"""What `fit` and `sweep` return."""
+"""What `fit` returns."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import numpy as np
 
-from jaxreg._core.arguments import sign_of_mode
-from jaxreg._core.display import is_traced, show, summarize, table
-from jaxreg._core.dtypes import is_array
-from jaxreg._core.leaves import Leaves
-from jaxreg._core.types import Mode, PyTree
+from jaxreg._core.display import show
+from jaxreg._core.types import PyTree
 from jaxreg.training.batches import Position
 from jaxreg.training.stopping import EarlyStoppingState
 
@@ -32,7 +28,8 @@ class FitResult:
     """The outcome of `fit`. The `best_*` fields need a validation set.
 
     `history` has `"loss"` for each step and, with validation, `"metric"` and `"step"` for each
-    evaluation. After an early stop the last entry of each repeats.
+    evaluation. Further metrics have their own names, with `"val_"` in front if `metric_fn` gave
+    them. After an early stop the last entry of each repeats.
     """
 
     state: FitState
@@ -75,86 +72,12 @@ class FitResult:
 
     def summary(self) -> dict[str, jax.Array]:
         """The numbers that `print` shows."""
-        last_loss = self.history["loss"][..., -1]
-        fields = {"steps": self.steps, "loss": last_loss, "diverged": self.diverged}
+        losses = self.history["loss"]
+        last = {"loss": losses[..., -1]} if losses.size and losses.dtype != object else {}
+        fields = {"steps": self.steps, **last, "diverged": self.diverged}
         if self.state.stopping is not None:
             fields |= {"best_metric": self.best_metric, "best_step": self.best_step}
         return fields
 
     def __repr__(self) -> str:
         return f"FitResult({', '.join(f'{name}={show(x)}' for name, x in self.summary().items())})"
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, repr=False)
-class Configuration:
-    """One row of a sweep."""
-
-    hyperparams: PyTree
-    outputs: PyTree
-    index: int
-
-    def __repr__(self) -> str:
-        hyperparams, outputs = summarize(self.hyperparams), summarize(_printable(self.outputs))
-        return f"Configuration {self.index}: {hyperparams} -> {outputs}"
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, repr=False)
-class SweepResult:
-    """The outcome of `sweep`. Axis 0 of every array runs over the configurations."""
-
-    hyperparams: PyTree
-    outputs: PyTree
-    diverged: jax.Array
-
-    def best(self, name: str = "", mode: Mode = "min") -> Configuration:
-        """The configuration with the best output `name`, never a diverged one.
-
-        `name` is a key or a `/`-joined path into the outputs; leave it out if `run`
-        returns a bare scalar. Ties go to the first.
-        """
-        scores = sign_of_mode(mode) * np.asarray(self._column(name), np.float64)
-        usable = np.flatnonzero(~np.asarray(self.diverged) & np.isfinite(scores))
-        if not usable.size:
-            raise ValueError(f"there is no best: all {len(scores)} configurations diverged")
-        index = int(usable[np.argmin(scores[usable])])
-        row = jax.tree.map(
-            lambda x: x[index] if is_array(x) else x, (self.hyperparams, self.outputs)
-        )
-        return Configuration(row[0], row[1], index)
-
-    def _column(self, name: str) -> Any:
-        columns = _columns(self.outputs)
-        if name not in columns:
-            raise ValueError(
-                f"{name!r} is not an output with one number per configuration; "
-                f"those are {list(columns)}"
-            )
-        return columns[name]
-
-    def __repr__(self) -> str:
-        if is_traced(self):
-            return "SweepResult(<traced>)"
-        columns = [*_columns(self.hyperparams).items(), *_columns(self.outputs).items()]
-        if np.any(self.diverged):
-            columns.append(("", np.where(self.diverged, "diverged", "")))
-        return table(columns)
-
-
-def _printable(outputs: PyTree) -> PyTree:
-    """Outputs with the summary of each `FitResult` in its place."""
-    return jax.tree.map(
-        lambda node: node.summary() if isinstance(node, FitResult) else node,
-        outputs,
-        is_leaf=lambda node: isinstance(node, FitResult),
-    )
-
-
-def _columns(tree: PyTree) -> dict[str, Any]:
-    leaves = Leaves.of(_printable(tree))
-    return {
-        place.path: value.ravel()
-        for place, value in zip(leaves.places, leaves.values, strict=True)
-        if is_array(value) and value.size == len(value)
-    }

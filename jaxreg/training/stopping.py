@@ -38,6 +38,7 @@ class EarlyStopping:
 
     patience: Number
     sign: int
+    min_delta: Number = 0
 
     def init(self, params: PyTree) -> EarlyStoppingState:
         # A copy, since a training step that donates its buffers would delete the originals.
@@ -64,8 +65,9 @@ class EarlyStopping:
             raise ValueError(f"the metric must be a scalar, got shape {jnp.shape(metric)}")
         metric = cast_like(metric, state.best_metric).reshape(())
         patience = cast_like(self.patience, metric)
-        metric = taint(metric, jnp.minimum(patience, 1))
-        better = ~state.has_best | (self.sign * metric < self.sign * state.best_metric)
+        margin = cast_like(self.min_delta, metric)
+        metric = taint(metric, jnp.minimum(patience, 1) + margin)
+        better = ~state.has_best | (self.sign * metric + margin < self.sign * state.best_metric)
         improved = jnp.isfinite(metric) & better & ~state.should_stop
         # The first evaluation has nothing to improve on, so even a NaN costs no patience.
         since_best = jnp.where(improved | (state.evaluations == 0), 0, state.since_best + 1)
@@ -81,10 +83,11 @@ class EarlyStopping:
         )
 
 
-def early_stopping(patience: Number, *, mode: Mode = "min") -> EarlyStopping:
+def early_stopping(patience: Number, *, mode: Mode = "min", min_delta: Number = 0) -> EarlyStopping:
     """Track the best parameters, and stop after `patience` evaluations without a better metric.
 
-    A NaN or infinite metric is never the best. Once `should_stop` is set, the best is final.
+    Better means by more than `min_delta`. A NaN or infinite metric is never the best. Once
+    `should_stop` is set, the best is final.
 
     >>> stopper = jaxreg.early_stopping(2)
     >>> state = stopper.init(jnp.array(0.0))
@@ -93,7 +96,9 @@ def early_stopping(patience: Number, *, mode: Mode = "min") -> EarlyStopping:
     >>> print(state.should_stop, state.best_step, state.best_params)
     True 1 20.0
     """
-    return EarlyStopping(nonnegative("patience", patience), sign_of_mode(mode))
+    return EarlyStopping(
+        nonnegative("patience", patience), sign_of_mode(mode), nonnegative("min_delta", min_delta)
+    )
 
 
 def choose(condition: jax.Array, if_true: PyTree, if_false: PyTree) -> PyTree:

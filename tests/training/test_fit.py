@@ -228,7 +228,7 @@ def test_narrow_parameters_keep_their_dtype():
     [
         ({"data": X}, "must be a pair"),
         ({"data": (X, Y[:9])}, r"\(10, 3\), \(9, 1\)"),
-        ({"steps": 0}, "steps must be"),
+        ({"steps": -1}, "steps must be"),
         ({"batch_size": 2.5}, "batch_size must be"),
         ({"validation": (X, Y)}, "needs metric_fn"),
         ({"patience": 3}, "patience needs validation"),

@@ -30,7 +30,7 @@ def test_grid_lists_every_combination():
     assert grid["a"].dtype.kind == "i"
 
 
-@pytest.mark.parametrize("values", [[], ["relu", "tanh"], [[1, 2], [3, 4]], [1, None]])
+@pytest.mark.parametrize("values", [[], ["relu", 1], [[1, 2], [3, 4]], [1, None]])
 def test_grid_names_the_bad_axis(values):
     with pytest.raises(ValueError, match="culprit"):
         jaxreg.grid(fine=[1], culprit=values)

@@ -1,0 +1,1 @@
+"""Running one function for many configurations, in chunks, on all devices."""

@@ -1,0 +1,87 @@
+"""How many configurations run at once."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxreg._core.chunks import chunk_elements
+from jaxreg._core.compiled import Packed
+from jaxreg._core.display import with_prefix
+from jaxreg._core.types import PyTree
+from jaxreg.training.sweeps.devices import agreed
+from jaxreg.training.sweeps.kernel import Kernel, Shared
+
+_USABLE_SHARE = 0.8
+
+
+class Chunk(NamedTuple):
+    executable: Any
+    rows: int
+
+
+def free_bytes(mesh: jax.sharding.Mesh | None) -> int:
+    """What a sweep may use of each device. CPU devices share their host's memory."""
+    import psutil  # Like the other libraries that only sweeps need, it is imported on first use.
+
+    devices = jax.local_devices()[:1] if mesh is None else mesh.local_devices
+    if devices[0].platform == "cpu":
+        free = psutil.virtual_memory().available / len(devices)
+    else:
+        free = min(
+            x["bytes_limit"] - x["bytes_in_use"] for x in (d.memory_stats() for d in devices)
+        )
+    return int(agreed(np.int32(_USABLE_SHARE * free / 2**20))) * 2**20
+
+
+def size_of(tree: PyTree) -> int:
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def in_bytes(size: int) -> str:
+    return f"{with_prefix(size)}B" if size >= 1000 else f"{size} B"
+
+
+def compile_chunk(
+    kernel: Kernel, hyper: Packed, shared: Shared, *, rows: int, most: int | None, limit: int
+) -> Chunk:
+    """The program for a share of `rows` configurations that XLA fits in `limit` bytes a device.
+
+    `most` is the user's number of configurations at a time.
+    """
+    replicates = max(len(each.repeat) for each in shared.replicates)
+    each = -(-rows // kernel.devices)
+    wanted = min(each, max(most // kernel.devices, 1)) if most else each
+    # The values of one step, which overstates the memory that XLA needs for them.
+    values = max(sum(x.size for op, _ in p.all_ops() for x in op.outputs) for p in kernel.programs)
+    is_cpu = jax.default_backend() == "cpu"
+    # A CPU is quickest on lanes that fit its cache, unless reading their data costs more.
+    room = max(chunk_elements(), 4 * size_of(shared)) if is_cpu else limit // 4
+    lanes = wanted * replicates if most else max(room // max(values, 1), 1)
+
+    def attempt(lanes: int) -> tuple[Chunk, int, int]:
+        chunks = -(-each // min(lanes, wanted))
+        own = -(-each // chunks)
+        at_once = max(min(lanes // own, replicates), 1)
+        executable = kernel.executable(own, at_once, hyper, shared)
+        found = executable.memory_analysis()
+        needed = (
+            found.temp_size_in_bytes + found.argument_size_in_bytes + found.output_size_in_bytes
+        )
+        return Chunk(executable, own * kernel.devices), own * at_once, needed
+
+    chunk, lanes, needed = attempt(lanes)
+    if not is_cpu and 2 * needed < limit and lanes < wanted * replicates:
+        chunk, lanes, needed = attempt(lanes * limit // needed)
+    fixed = size_of(shared)
+    while needed > limit:
+        if lanes == 1:
+            raise MemoryError(
+                f"one configuration needs {in_bytes(needed)} on its device, of which "
+                f"{in_bytes(fixed)} are data, but the limit is {in_bytes(limit)}. Use a smaller "
+                "batch or model, or raise memory_limit"
+            )
+        share = max(limit - fixed, 0) / max(needed - fixed, 1)
+        chunk, lanes, needed = attempt(max(min(int(0.95 * lanes * share), lanes - 1), 1))
+    return chunk

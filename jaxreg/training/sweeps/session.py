@@ -1,0 +1,286 @@
+"""A sweep under way: its groups of configurations, their chunks, and what has finished."""
+
+import dataclasses
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg._core.arguments import count
+from jaxreg._core.chunks import map_in_chunks
+from jaxreg._core.compiled import Packed, compiled
+from jaxreg._core.data import as_arrays
+from jaxreg._core.display import is_traced
+from jaxreg._core.keys import as_key, as_typed_keys
+from jaxreg._core.types import Key, PyTree
+from jaxreg.training.folds import Folds
+from jaxreg.training.sweeps import memory
+from jaxreg.training.sweeps.devices import agreed, fetched, mesh_for, placed
+from jaxreg.training.sweeps.kernel import AXIS, Kernel, Lane, Shared
+from jaxreg.training.sweeps.results import SweepInterrupted, SweepResult
+from jaxreg.training.sweeps.settings import as_table, groups_of, is_static, rows_of, sealed
+from jaxreg.training.sweeps.stacking import joined
+from jaxreg.training.sweeps.storage import Folder, digest
+
+# A save takes up to a tenth of a second, so automatic chunks that are quicker are saved together.
+SECONDS_BETWEEN_SAVES = 5.0
+
+
+class Options(NamedTuple):
+    """The keywords of `sweep`."""
+
+    key: Key
+    args: Any = ()
+    folds: Folds | None = None
+    repeats: int | None = None
+    chunk_size: int | None = None
+    memory_limit: float | None = None
+    devices: Sequence[Any] | None = None
+    checkpoint: str | os.PathLike[str] | None = None
+    tag: str = ""
+    progress: bool | None = None
+
+
+@dataclasses.dataclass
+class Group:
+    """Configurations that share one program. `results` has a row for each, as a `Kernel` gives."""
+
+    members: np.ndarray
+    hyper: Packed
+    kernel: Any = None
+    results: Any = None
+    chunk: Any = None
+
+
+class Session:
+    """`extra` follows the user's `args`, and may change between runs."""
+
+    def __init__(
+        self, lane: Lane, hyperparams: Any, options: Options, extra: tuple[Any, ...] = ()
+    ) -> None:
+        if not isinstance(options.args, tuple | list):
+            raise ValueError("args must be a tuple; for one argument write args=(data,)")
+        if options.folds is not None and not isinstance(options.folds, Folds):
+            raise ValueError(
+                f"folds must come from jaxreg.k_fold or hold_out, got {options.folds!r}"
+            )
+        self.table, self.size = as_table(hyperparams)
+        self.options, self._args = options, as_arrays(tuple(options.args), "args")
+        self._lane = lane._replace(
+            repeats=count("repeats", 1 if options.repeats is None else options.repeats)
+        )
+        self._most = None if options.chunk_size is None else count("chunk_size", options.chunk_size)
+        self._shared = Shared.of(
+            as_key(options.key), (*self._args, *extra), options.folds, self._lane.repeats
+        )
+        self.groups = [Group(x, self._hyper(x)) for x in groups_of(self.table, self.size)]
+        self.finished = np.zeros(self.size, bool)
+        self._folder: Folder | None = None
+        self._bar: Any = None
+
+    def prepare(self, narrowest: int | None = None, **identity: Any) -> bool:
+        """Trace and compile all groups, and open the folder. False if JAX is tracing the sweep.
+
+        On CPU, where padding is not free, a chunk holds at most `narrowest` configurations.
+        """
+        if is_traced((self.table, self._shared, jnp.negative(0))):
+            return False
+        mesh = mesh_for(self.options.devices, min(self._most or self.size, self.size), self._shared)
+        self._shared = placed(self._shared, mesh)
+        for group in self.groups:
+            arguments = rows_of(group.hyper, 0).unpack(), self._shared.unpacked()
+            group.kernel = _kernel(self._lane, *arguments, mesh)
+            if group.kernel is None:
+                return False
+        types = [x.kernel.result_types(len(x.members), self._shared) for x in self.groups]
+        free, given = memory.free_bytes(mesh), self.options.memory_limit
+        if memory.size_of(types) > free:
+            raise MemoryError(
+                f"the outputs of all {self.size} configurations take "
+                f"{memory.in_bytes(memory.size_of(types))}, but {memory.in_bytes(free)} are free. "
+                "Return less from run, and train the winner again"
+            )
+        limit = free if given is None else count("memory_limit", given)
+        is_narrow = narrowest and jax.default_backend() == "cpu" and not self._most
+        for group, each in zip(self.groups, types, strict=True):
+            rows = min(narrowest or 0, len(group.members)) if is_narrow else len(group.members)
+            group.chunk = memory.compile_chunk(
+                group.kernel, group.hyper, self._shared, rows=rows, most=self._most, limit=limit
+            )
+            group.results = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), each)
+        if self.options.checkpoint is not None:
+            self._folder = Folder(self.options.checkpoint, self._identity(types) | identity)
+        return True
+
+    def run_traced(self) -> SweepResult:
+        if self.options.checkpoint is not None:
+            raise ValueError("a sweep under jit, vmap or grad cannot write a checkpoint")
+        for group in self.groups:
+            group.results = _run_traced(
+                self._lane, group.hyper.unpack(), self._shared.unpacked(), self._most or self.size
+            )
+        self.finished[:] = True
+        return self.result()
+
+    def with_progress(
+        self, total: int, work: Callable[[], None], result: Callable[[], SweepResult]
+    ) -> SweepResult:
+        from tqdm import tqdm
+
+        is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+        shows = is_watched if self.options.progress is None else self.options.progress
+        layout = "{l_bar}{bar}| {elapsed} so far, {remaining} left"
+        quiet = not shows or jax.process_index() > 0
+        try:
+            with tqdm(
+                total=total, desc="sweep", bar_format=layout, leave=False, disable=quiet
+            ) as self._bar:
+                work()
+        except KeyboardInterrupt:
+            raise SweepInterrupted(result() if self.finished.any() else None) from None
+        return result()
+
+    def run(
+        self,
+        chosen: np.ndarray,
+        rung: int = 0,
+        *,
+        extra: tuple[Any, ...] = (),
+        carry: Callable[[PyTree], PyTree] | None = None,
+        cost: int = 1,
+        on_finish: Callable[[np.ndarray], None] = lambda rows: None,
+    ) -> None:
+        """Run the `chosen` configurations. `carry` picks what they need of their last outputs."""
+        if extra:
+            args = self._shared.args.unpack()[: -len(extra)]
+            mesh = self.groups[0].kernel.mesh
+            self._shared = self._shared._replace(args=Packed.of((*args, *placed(extra, mesh))))
+        for number, group in enumerate(self.groups):
+            part, arrays = f"rung{rung}-group{number}", jax.tree.leaves(group.results)
+            is_due = np.isin(group.members, chosen)
+
+            def record(
+                rows: np.ndarray, new: list[Any], group: Group = group, arrays: Any = arrays
+            ) -> None:
+                for array, values in zip(arrays, new, strict=True):
+                    array[rows] = values[: len(rows)]
+                self.finished[group.members[rows]] = True
+                on_finish(group.members[rows])
+
+            for rows, saved in self._folder.chunks(part, arrays) if self._folder else ():
+                record(rows, saved)
+                is_due[rows] = False
+                self._bar.total -= cost * len(rows)
+            self._run_group(group, np.flatnonzero(is_due), part, carry, record, cost)
+
+    def result(self, rows: np.ndarray | None = None, **fields: Any) -> SweepResult:
+        """Of some configurations; by default, of those that have finished."""
+        parts, places = [], []
+        width = sum(len(each.repeat) for each in self._shared.replicates)
+        for group in self.groups:
+            start = 0
+            for outputs, diverged in group.results:
+                flat = jax.tree.map(_merged_runs, (outputs, diverged))
+                parts.append((flat[0].unpack(), flat[1]))
+                places.append(
+                    (group.members[:, None] * width + start + np.arange(diverged.shape[1])).ravel()
+                )
+                start += diverged.shape[1]
+        folds, rows = self.options.folds, np.flatnonzero(self.finished) if rows is None else rows
+        axes = [len(folds)] if folds else []
+        axes += [self._lane.repeats] * (self.options.repeats is not None)
+        order = np.argsort(np.concatenate(places)).reshape(self.size, *axes)[rows]
+        outputs, diverged = joined(parts, list(map(len, places)), order)
+        return SweepResult(
+            self.table if len(rows) == self.size else rows_of(self.table, rows),
+            as_typed_keys(outputs),
+            diverged.reshape(len(rows), -1).any(1),
+            fold_sizes=tuple(folds.sizes) if folds else (),
+            repeats=self.options.repeats and self._lane.repeats,
+            **rows_of(fields, rows),
+        )
+
+    def _run_group(
+        self,
+        group: Group,
+        due: np.ndarray,
+        part: str,
+        carry: Any,
+        record: Callable[..., None],
+        cost: int,
+    ) -> None:
+        unsaved: list[np.ndarray] = []
+        saved_at, size = time.monotonic(), group.chunk.rows
+        carried = [carry and Packed.of(carry(outputs.unpack())) for outputs, _ in group.results]
+
+        def save() -> None:
+            if self._folder and unsaved:
+                rows = np.concatenate(unsaved)
+                self._folder.save(part, rows, rows_of(jax.tree.leaves(group.results), rows))
+                unsaved.clear()
+
+        try:
+            for rows in (due[start : start + size] for start in range(0, len(due), size)):
+                own = rows_of((group.hyper, carried), np.resize(rows, size))
+                own = placed(jax.tree.leaves(own), group.kernel.mesh, AXIS)
+                record(rows, fetched(group.chunk.executable(own, jax.tree.leaves(self._shared))))
+                unsaved.append(rows)
+                self._bar.update(cost * len(rows))
+                waited = time.monotonic() - saved_at
+                if self._folder and agreed(np.bool_(self._most or waited >= SECONDS_BETWEEN_SAVES)):
+                    save()
+                    saved_at = time.monotonic()
+        except KeyboardInterrupt:
+            if jax.process_count() == 1:  # The others may be elsewhere, and a save needs them all.
+                save()
+            raise
+        save()
+
+    def _hyper(self, members: np.ndarray) -> Packed:
+        """A group's columns of numbers, and its static settings as they are."""
+
+        def column(x: Any) -> Any:
+            return (
+                sealed(x[members[0]])
+                if is_static(x)
+                else (x if is_traced(x) else np.asarray(x))[members]
+            )
+
+        # The members' numbers give `vmap` an axis even if all settings are static.
+        return Packed.of((members, jax.tree.map(column, self.table, is_leaf=is_static)))
+
+    def _identity(self, types: list[Any]) -> dict[str, Any]:
+        outputs = [[part.unpack() for part, _ in each] for each in types]
+        return {
+            "hyperparams": digest(self.table),
+            "key": digest(as_key(self.options.key)),
+            "data": digest((self._args, self._shared.data)),
+            "folds or repeats": digest([tuple(each) for each in self._shared.replicates]),
+            "outputs": digest(outputs),
+            "tag": str(self.options.tag),
+        }
+
+
+def _merged_runs(x: Any) -> Any:
+    return x.reshape(x.shape[0] * x.shape[1], *x.shape[2:])
+
+
+@compiled
+def _kernel(lane: Lane, hyper: PyTree, shared: Shared, mesh: Any) -> Kernel | None:
+    """Nothing is computed: `compiled` keeps the kernel for as long as it is valid."""
+    kernel = Kernel.of(lane, Packed.of(hyper), shared.packed(), mesh)
+    return None if any(program.has_tracers() for program in kernel.programs) else kernel
+
+
+@compiled
+def _run_traced(lane: Lane, hyper: PyTree, shared: Shared, most: int) -> list[PyTree]:
+    hyper, shared = Packed.of(hyper), shared.packed()
+    kernel = Kernel.of(lane, rows_of(hyper, 0), shared, None)
+    return map_in_chunks(
+        lambda some: kernel.chunk(some, kernel.carried, shared, sys.maxsize), hyper, most
+    )

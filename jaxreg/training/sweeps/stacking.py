@@ -1,0 +1,60 @@
+"""Joining the outputs of groups whose shapes or structures may differ."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg._core.display import is_traced
+from jaxreg._core.dtypes import is_array
+from jaxreg._core.keys import as_raw_keys, as_typed_keys
+from jaxreg._core.types import PyTree
+from jaxreg.training.sweeps.settings import rows_of
+
+
+def joined(parts: Sequence[PyTree], lengths: Sequence[int], order: np.ndarray) -> PyTree:
+    """The rows of all parts, picked and shaped by `order`.
+
+    What cannot be stacked becomes an array of objects, with one subtree in each entry.
+    """
+    nodes = list(map(_children, parts))
+    first, structure = parts[0], nodes[0][1]
+    if all(map(is_array, parts)):
+        if len({(x.shape[1:], x.dtype) for x in parts}) == 1:
+            xp: Any = jnp if is_traced(parts) else np
+            rows = first if len(parts) == 1 else xp.concatenate(parts)
+            is_in_order = np.array_equal(order.ravel(), np.arange(len(rows)))
+            return jnp.asarray(
+                rows.reshape(*order.shape, *rows.shape[1:]) if is_in_order else rows[order]
+            )
+    elif jax.tree_util.all_leaves([first]):
+        if not any(map(is_array, parts)) and all(x is first or x == first for x in parts):
+            return first
+    elif all(other == structure for _, other in nodes):
+        columns = zip(*(children for children, _ in nodes), strict=True)
+        return structure.unflatten(joined(column, lengths, order) for column in columns)
+    objects = np.empty(sum(lengths), object)
+    rows = (rows_of(part, i) for part, n in zip(parts, lengths, strict=True) for i in range(n))
+    for place, row in enumerate(rows):
+        objects[place] = as_typed_keys(
+            jax.tree.map(lambda x: jnp.asarray(x) if is_array(x) else x, row)
+        )
+    return objects[order]
+
+
+def restacked(row: PyTree) -> PyTree:
+    """One configuration's outputs, whose folds and repeats may well have one shape."""
+
+    def stack(x: Any) -> Any:
+        if not isinstance(x, np.ndarray) or x.dtype != object:
+            return x
+        parts = [rows_of(as_raw_keys(part), None) for part in x.flat]
+        return as_typed_keys(joined(parts, [1] * x.size, np.arange(x.size).reshape(x.shape)))
+
+    return jax.tree.map(stack, row)
+
+
+def _children(tree: PyTree) -> tuple[list[Any], Any]:
+    return jax.tree.flatten(tree, lambda node: node is not tree)
