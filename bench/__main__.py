@@ -7,6 +7,7 @@ import jax
 from bench import (
     checks,
     ensembles,
+    halving,
     jacobian,
     optimizers,
     proxes,
@@ -25,6 +26,7 @@ MODULES = (
     pure_functions,
     regularizers,
     sweeps,
+    halving,
     ensembles,
     checks,
 )

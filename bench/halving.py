@@ -79,7 +79,7 @@ class Problem:
         return jnp.nanmin(jax.jit(jax.vmap(run, (0, *[None] * 4)))(GRID, self.rows, *self.args))
 
     def optuna_seconds(self, goal, seed):
-        """It is told when it has reached the goal, which no real search is. It may take a minute."""
+        """It is told when it has reached the goal, which no real search is. A minute at most."""
         jax.clear_caches()
         started, stage, (params, train, val) = time.perf_counter(), jax.jit(self.stage), self.args
         start = params, optax.adamw(1.0).init(params)

@@ -2,6 +2,10 @@
 
 import dataclasses
 import functools
+import os
+import subprocess
+import sys
+import tempfile
 
 import jax
 import jax.numpy as jnp
@@ -73,16 +77,83 @@ def cold():
 
 
 def warm():
+    wide = normal(5000, 300), jnp.arange(5000) % 10
+    for title, grid, args in [
+        ("digits MLP 64-64-10", GRID, (init_mlp(64, 64, 10), *digits())),
+        ("softmax regression on digits", GRID, (init_mlp(64, 10), *digits())),
+        ("MLP 300-400-400-10", first(6), (init_mlp(300, 400, 400, 10), wide, wide)),
+    ]:
+
+        def in_turn(grid, *rest):
+            return jax.lax.map(lambda hyper: scanned(hyper, *rest), grid)
+
+        ours = eager("jaxreg", functools.partial(jaxreg.sweep, run, grid, key=0, args=args))
+        peers = [
+            (jitted(name, function, grid, jax.random.key(0), *args), 1)
+            for name, function in [
+                ("jit(vmap(scan))", jax.vmap(scanned, (0, None, None, None, None))),
+                ("jit(lax.map(scan))", in_turn),
+            ]
+        ]
+        as_good = bool(ours.call().outputs.min() < 1.1 * peers[0][0].call().min())
+        yield Comparison(
+            f"Sweep, {len(grid['rate'])} configurations x 1,000 steps, warm, {title}",
+            ours,
+            peers,
+            conditions={"best validation loss within 10% of the peer's": as_good}
+            if grid is GRID
+            else {},
+        )
+
+
+def first(number):
+    return {name: np.resize(values, number) for name, values in GRID.items()}
+
+
+def digits_sweep(number, **options):
     args = (init_mlp(64, 64, 10), *digits())
-    by_hand = jax.vmap(scanned, (0, None, None, None, None))
-    ours = eager("jaxreg", lambda: jaxreg.sweep(run, GRID, key=0, args=args))
-    peer = jitted("jit(vmap(scan))", by_hand, GRID, jax.random.key(0), *args)
-    as_good = bool(ours.call().outputs.min() < 1.1 * peer.call().min())
+    return functools.partial(jaxreg.sweep, run, first(number), key=0, args=args, **options)
+
+
+def growth():
     yield Comparison(
-        "Sweep, 64 configurations x 1,000 steps, warm",
-        ours,
-        [(peer, 1)],
-        conditions={"best validation loss within 10% of the peer's": as_good},
+        "Sweep, ten times the configurations",
+        eager("640 configurations", digits_sweep(640)),
+        [(eager("64 configurations", digits_sweep(64)), 1 / 11)],
+    )
+
+
+def two_devices():
+    """The number of CPU devices is fixed when JAX starts, so each gets a process.
+
+    Naming the devices keeps a lone one from running several chunks at once.
+    """
+    code = (
+        "import jax; from bench import harness, sweeps; "
+        "print(harness._block(sweeps.digits_sweep(64, devices=jax.devices())))"
+    )
+
+    def on(devices):
+        env = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
+        times = [
+            float(subprocess.check_output([sys.executable, "-c", code], env=env)) for _ in range(3)
+        ]
+        return Contender(f"JAX_NUM_CPU_DEVICES={devices}", None, seconds=np.median(times))
+
+    yield Comparison("Sweep, 64 configurations, two CPU devices against one", on(2), [(on(1), 1.5)])
+
+
+def bookkeeping():
+    def saved():
+        with tempfile.TemporaryDirectory() as folder:
+            return digits_sweep(4800, checkpoint=folder, progress=True)()
+
+    digits_sweep(4800)()
+    yield Comparison(
+        "Sweep of about a minute",
+        Contender("with checkpoints and progress", saved),
+        [(Contender("without", digits_sweep(4800, progress=False)), 1 / 1.05)],
+        includes_compile=True,
     )
 
 
@@ -127,4 +198,12 @@ def convolutional_fit():
     )
 
 
-ROWS = {"fit": single_fits, "fit-cnn": convolutional_fit, "sweep-cold": cold, "sweep-warm": warm}
+ROWS = {
+    "fit": single_fits,
+    "fit-cnn": convolutional_fit,
+    "sweep-cold": cold,
+    "sweep-warm": warm,
+    "sweep-growth": growth,
+    "sweep-devices": two_devices,
+    "sweep-checkpoints": bookkeeping,
+}

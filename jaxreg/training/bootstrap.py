@@ -1,21 +1,23 @@
 """Bagging: the members of an ensemble, trained side by side on bootstrap samples."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from jaxreg._core.arguments import count
-from jaxreg._core.chunks import lanes_for, map_in_chunks
 from jaxreg._core.compiled import Packed, compiled
 from jaxreg._core.data import as_pair, example_count
 from jaxreg._core.display import show
-from jaxreg._core.keys import as_key, integers, named, numbered, splittable, stream
+from jaxreg._core.keys import as_key, integers, numbered, splittable, stream
 from jaxreg._core.types import Key, LossFn, PyTree
 from jaxreg.training.divergence import announce
 from jaxreg.training.fitting import as_params, fit_checked, rows_per_step
+from jaxreg.training.sweeps.sweeping import sweep
 
 
 @jax.tree_util.register_dataclass
@@ -64,7 +66,7 @@ def bagging(
         members: The size of the ensemble.
         steps: The number of updates of each member.
         batch_size: Rows per step. By default, the whole sample.
-        chunk_size: The most members to train at once. By default, what keeps memory small.
+        chunk_size: The most members to train at once. By default, what suits the device.
 
     >>> def loss(w, batch, key):
     ...     return jnp.mean((w * batch[0] - batch[1]) ** 2)
@@ -74,50 +76,40 @@ def bagging(
     3.000 [3 3]
     """
     data, examples = as_pair(data, "data")
+    key, numbers = as_key(key), np.arange(count("members", members), dtype=np.int32)
+    sizes = {"steps": count("steps", steps), "batch_size": rows_per_step(batch_size, examples)}
     # An Equinox model is callable too, but it is not a leaf.
     is_function = callable(init) and jax.tree_util.all_leaves([init])
-    return _train(
-        loss_fn,
-        init if is_function else as_params(init),
-        is_function,
-        optimizer,
-        data,
-        as_key(key),
-        count("members", members),
-        {"steps": count("steps", steps), "batch_size": rows_per_step(batch_size, examples)},
-        None if chunk_size is None else count("chunk_size", chunk_size),
-    )
+    own, common = (_starts(init, key, numbers), None) if is_function else (None, as_params(init))
+    args = loss_fn, common, optimizer, data, sizes
+    ensemble = sweep(_train, (numbers, own), key=key, args=args, chunk_size=chunk_size).outputs
+    return dataclasses.replace(ensemble, diverged=announce(ensemble.diverged))
 
 
 @compiled
-def _train(
-    loss_fn: LossFn,
-    init: Any,
-    is_function: bool,
-    optimizer: optax.GradientTransformation,
-    data: PyTree,
-    key: jax.Array,
-    members: int,
-    sizes: dict[str, int],
-    limit: int | None,
-) -> Ensemble:
-    examples = example_count(data, "data")
-    source, numbers = stream(key, "members"), jnp.arange(members, dtype=jnp.int32)
-
+def _starts(init: Callable[[jax.Array], PyTree], key: jax.Array, numbers: Any) -> Packed:
     def start(member: jax.Array) -> Packed:
-        return Packed.of(as_params(init(splittable(numbered(named(source, "init"), member)))))
-
-    def train(item: tuple[jax.Array, Packed | None], steps: int = sizes["steps"]) -> Packed:
-        member, params = item[0], item[1].unpack() if item[1] else init
-        rows = integers(numbered(source, member), (examples,), examples)
-        # The samples are independent already, so the members may share one shuffle.
-        options: dict[str, Any] = sizes | {"steps": steps, "resample": rows, "member": member}
-        result = fit_checked(loss_fn, params, optimizer, data, key, **options)
-        counts = jnp.zeros(examples, jnp.int32).at[rows].add(1)
-        return Packed.of(Ensemble(result.params, counts, result.history["loss"], result.diverged))
+        return Packed.of(as_params(init(splittable(numbered(stream(key, "starts"), member)))))
 
     # Under vmap, JAX's default generator takes XLA's CPU back end twice as long to compile.
-    items = numbers, jax.lax.map(start, numbers) if is_function else None
-    limit = limit or lanes_for(lambda: train(jax.tree.map(lambda x: x[0], items), 1))
-    ensemble = map_in_chunks(jax.vmap(train), items, limit).unpack()
-    return dataclasses.replace(ensemble, diverged=announce(ensemble.diverged))
+    return jax.lax.map(start, numbers)
+
+
+def _train(
+    hyper: tuple[jax.Array, Packed | None],
+    key: jax.Array,
+    loss_fn: LossFn,
+    common: PyTree,
+    optimizer: optax.GradientTransformation,
+    data: PyTree,
+    sizes: dict[str, Any],
+) -> Ensemble:
+    (member, own), examples = hyper, example_count(data, "data")
+    params = common if own is None else own.unpack()
+    rows = integers(numbered(stream(key, "members"), member), (examples,), examples)
+    # The samples are independent already, so the members may share one shuffle.
+    result = fit_checked(
+        loss_fn, params, optimizer, data, key, resample=rows, member=member, **sizes
+    )
+    counts = jnp.zeros(examples, jnp.int32).at[rows].add(1)
+    return Ensemble(result.params, counts, result.history["loss"], result.diverged)

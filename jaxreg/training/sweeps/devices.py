@@ -1,6 +1,9 @@
 """Which devices a sweep runs on, and how arrays get to and from them."""
 
-from collections.abc import Sequence
+import collections
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -11,13 +14,13 @@ from jaxreg._core.keys import as_raw_keys, as_typed_keys
 from jaxreg._core.types import PyTree
 from jaxreg.training.sweeps.kernel import AXIS
 
+_MOST_THREADS = 8
+
 
 def mesh_for(devices: Sequence[Any] | None, most: int, shared: PyTree) -> jax.sharding.Mesh | None:
     """A mesh of at most `most` devices; `None` leaves the placing to JAX."""
-    arrays = [x for x in jax.tree.leaves(shared) if isinstance(x, jax.Array)]
-    is_placed = any(len(x.sharding.device_set) > 1 for x in arrays)
-    if devices is None and (is_placed or not jax.sharding.get_abstract_mesh().empty):
-        return None  # The user spreads each configuration over the devices.
+    if devices is None and _is_placed(shared):
+        return None
     chosen = list(jax.devices() if devices is None else devices)
     if not chosen:
         raise ValueError("devices must list at least one device")
@@ -26,6 +29,28 @@ def mesh_for(devices: Sequence[Any] | None, most: int, shared: PyTree) -> jax.sh
     if len(chosen) == 1 and (devices is None or chosen == jax.devices()[:1]):
         return None
     return jax.sharding.Mesh(chosen, (AXIS,), axis_types=(jax.sharding.AxisType.Auto,))
+
+
+def thread_count(mesh: jax.sharding.Mesh | None, shared: PyTree) -> int:
+    """XLA keeps about one core busy with a small model, so a lone CPU device takes several."""
+    is_alone = mesh is None and jax.default_backend() == "cpu" and not _is_placed(shared)
+    return min(os.cpu_count() or 1, _MOST_THREADS) if is_alone else 1
+
+
+def in_order(calls: Iterable[Callable[[], PyTree]], threads: int) -> Iterator[PyTree]:
+    """The results of the calls, of which `threads` run at once."""
+    if threads == 1:
+        yield from (call() for call in calls)
+        return
+    pool, waiting = ThreadPoolExecutor(threads), collections.deque[Future[PyTree]]()
+    try:
+        for call in calls:
+            waiting.append(pool.submit(lambda call: jax.block_until_ready(call()), call))
+            if len(waiting) == 2 * threads:
+                yield waiting.popleft().result()
+        yield from (future.result() for future in waiting)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def placed(tree: PyTree, mesh: jax.sharding.Mesh | None, *axes: str) -> PyTree:
@@ -52,3 +77,10 @@ def fetched(tree: PyTree) -> PyTree:
 def agreed(value: Any) -> Any:
     """The first process's value, since all must take the same steps."""
     return value if jax.process_count() == 1 else multihost_utils.broadcast_one_to_all(value)
+
+
+def _is_placed(shared: PyTree) -> bool:
+    """Whether the user spreads each configuration over the devices."""
+    arrays = [x for x in jax.tree.leaves(shared) if isinstance(x, jax.Array)]
+    is_spread = any(len(x.sharding.device_set) > 1 for x in arrays)
+    return is_spread or not jax.sharding.get_abstract_mesh().empty

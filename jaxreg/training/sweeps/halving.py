@@ -19,7 +19,8 @@ from jaxreg.training.sweeps.results import SweepResult
 from jaxreg.training.sweeps.session import Options, Session
 from jaxreg.training.sweeps.settings import as_table
 
-_MOST_RUNGS, _FEWEST_FINALISTS = 4, 4
+# A fourth rung judges so early that it loses slow starters much more often.
+_MOST_RUNGS, _FEWEST_FINALISTS = 3, 4
 
 
 def successive_halving(
@@ -47,7 +48,7 @@ def successive_halving(
         steps: How long the finalists train in all.
         mode: Whether a lower or a higher score is better.
         factor: Each rung keeps one configuration in so many, for so many times the steps.
-        rungs: By default up to 4, while at least 4 configurations reach the last.
+        rungs: By default up to 3, while at least 4 configurations reach the last.
 
     >>> def run(hyper, key, state, steps):
     ...     w = 1.0 if state is None else state * (1 - hyper["rate"]) ** steps

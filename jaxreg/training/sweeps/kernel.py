@@ -101,16 +101,12 @@ class Kernel:
 
         def work(hyper: Packed, carried: Any, key: jax.Array, sets: Any, args: Packed) -> Any:
             state = carried and as_typed_keys(carried.unpack())
-            outputs, diverged = lane.work(
-                unsealed(hyper.unpack()[1]), key, state, (*sets, *args.unpack())
-            )
+            outputs, diverged = lane.work(_settings(hyper), key, state, (*sets, *args.unpack()))
             # No row's number is negative, but XLA refuses a shard_map that reads no argument.
             return Packed.of(as_raw_keys(outputs)), diverged | (hyper.arrays[0] < 0)
 
         def start(hyper: Packed, key: jax.Array, sets: Any, args: Packed) -> Packed | None:
-            state = lane.start and lane.start(
-                unsealed(hyper.unpack()[1]), key, (*sets, *args.unpack())
-            )
+            state = lane.start and lane.start(_settings(hyper), key, (*sets, *args.unpack()))
             return lane.start and Packed.of(as_raw_keys(state))
 
         def trace_lanes(hyper: Packed, shared: Shared) -> None:
@@ -196,6 +192,10 @@ class Kernel:
         return jax.shard_map(
             function, mesh=self.mesh, in_specs=(own, jax.P()), out_specs=results, check_vma=False
         )
+
+
+def _settings(hyper: Packed) -> PyTree:
+    return as_typed_keys(unsealed(hyper.unpack()[1]))
 
 
 def _vectorized(function: Callable[[PyTree], PyTree], length: int) -> Callable[[PyTree], PyTree]:

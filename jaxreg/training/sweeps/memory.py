@@ -19,6 +19,7 @@ _USABLE_SHARE = 0.8
 class Chunk(NamedTuple):
     executable: Any
     rows: int
+    threads: int = 1
 
 
 def free_bytes(mesh: jax.sharding.Mesh | None) -> int:
@@ -43,22 +44,31 @@ def in_bytes(size: int) -> str:
     return f"{with_prefix(size)}B" if size >= 1000 else f"{size} B"
 
 
+def likely_lanes(kernel: Kernel, shared: Shared) -> int:
+    """A CPU is quickest on lanes that fit its cache, unless reading their data costs more."""
+    values = max(sum(x.size for op, _ in p.all_ops() for x in op.outputs) for p in kernel.programs)
+    return max(max(chunk_elements(), 4 * size_of(shared)) // max(values, 1), 1)
+
+
 def compile_chunk(
-    kernel: Kernel, hyper: Packed, shared: Shared, *, rows: int, most: int | None, limit: int
+    kernel: Kernel,
+    hyper: Packed,
+    shared: Shared,
+    *,
+    rows: int,
+    most: int | None,
+    limit: int,
+    threads: int,
 ) -> Chunk:
     """The program for a share of `rows` configurations that XLA fits in `limit` bytes a device.
 
-    `most` is the user's number of configurations at a time.
+    `most` is the user's number of configurations at a time. Up to `threads` chunks may run at once.
     """
     replicates = max(len(each.repeat) for each in shared.replicates)
-    each = -(-rows // kernel.devices)
+    each = -(-rows // (kernel.devices * threads))
     wanted = min(each, max(most // kernel.devices, 1)) if most else each
-    # The values of one step, which overstates the memory that XLA needs for them.
-    values = max(sum(x.size for op, _ in p.all_ops() for x in op.outputs) for p in kernel.programs)
     is_cpu = jax.default_backend() == "cpu"
-    # A CPU is quickest on lanes that fit its cache, unless reading their data costs more.
-    room = max(chunk_elements(), 4 * size_of(shared)) if is_cpu else limit // 4
-    lanes = wanted * replicates if most else max(room // max(values, 1), 1)
+    lanes = wanted * replicates if most else likely_lanes(kernel, shared)
 
     def attempt(lanes: int) -> tuple[Chunk, int, int]:
         chunks = -(-each // min(lanes, wanted))
@@ -84,4 +94,4 @@ def compile_chunk(
             )
         share = max(limit - fixed, 0) / max(needed - fixed, 1)
         chunk, lanes, needed = attempt(max(min(int(0.95 * lanes * share), lanes - 1), 1))
-    return chunk
+    return chunk._replace(threads=min(threads, limit // max(needed, 1)))

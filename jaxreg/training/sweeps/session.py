@@ -1,6 +1,7 @@
 """A sweep under way: its groups of configurations, their chunks, and what has finished."""
 
 import dataclasses
+import functools
 import os
 import sys
 import time
@@ -16,11 +17,11 @@ from jaxreg._core.chunks import map_in_chunks
 from jaxreg._core.compiled import Packed, compiled
 from jaxreg._core.data import as_arrays
 from jaxreg._core.display import is_traced
-from jaxreg._core.keys import as_key, as_typed_keys
+from jaxreg._core.keys import as_key, as_raw_keys, as_typed_keys
 from jaxreg._core.types import Key, PyTree
 from jaxreg.training.folds import Folds
 from jaxreg.training.sweeps import memory
-from jaxreg.training.sweeps.devices import agreed, fetched, mesh_for, placed
+from jaxreg.training.sweeps.devices import agreed, fetched, in_order, mesh_for, placed, thread_count
 from jaxreg.training.sweeps.kernel import AXIS, Kernel, Lane, Shared
 from jaxreg.training.sweeps.results import SweepInterrupted, SweepResult
 from jaxreg.training.sweeps.settings import as_table, groups_of, is_static, rows_of, sealed
@@ -106,11 +107,19 @@ class Session:
                 "Return less from run, and train the winner again"
             )
         limit = free if given is None else count("memory_limit", given)
+        is_free = self.options.devices is None and not self._most
+        threads = thread_count(mesh, self._shared) if is_free else 1
         is_narrow = narrowest and jax.default_backend() == "cpu" and not self._most
         for group, each in zip(self.groups, types, strict=True):
             rows = min(narrowest or 0, len(group.members)) if is_narrow else len(group.members)
             group.chunk = memory.compile_chunk(
-                group.kernel, group.hyper, self._shared, rows=rows, most=self._most, limit=limit
+                group.kernel,
+                group.hyper,
+                self._shared,
+                rows=rows,
+                most=self._most,
+                limit=limit,
+                threads=threads,
             )
             group.results = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), each)
         if self.options.checkpoint is not None:
@@ -122,7 +131,7 @@ class Session:
             raise ValueError("a sweep under jit, vmap or grad cannot write a checkpoint")
         for group in self.groups:
             group.results = _run_traced(
-                self._lane, group.hyper.unpack(), self._shared.unpacked(), self._most or self.size
+                self._lane, group.hyper.unpack(), self._shared.unpacked(), self._most
             )
         self.finished[:] = True
         return self.result()
@@ -224,11 +233,17 @@ class Session:
                 self._folder.save(part, rows, rows_of(jax.tree.leaves(group.results), rows))
                 unsaved.clear()
 
+        def call(rows: np.ndarray) -> Callable[[], PyTree]:
+            own = jax.tree.leaves(rows_of((group.hyper, carried), np.resize(rows, size)))
+            arguments = placed(own, group.kernel.mesh, AXIS), jax.tree.leaves(self._shared)
+            return functools.partial(group.chunk.executable, *arguments)
+
+        chunks = [due[start : start + size] for start in range(0, len(due), size)]
         try:
-            for rows in (due[start : start + size] for start in range(0, len(due), size)):
-                own = rows_of((group.hyper, carried), np.resize(rows, size))
-                own = placed(jax.tree.leaves(own), group.kernel.mesh, AXIS)
-                record(rows, fetched(group.chunk.executable(own, jax.tree.leaves(self._shared))))
+            for rows, results in zip(
+                chunks, in_order(map(call, chunks), group.chunk.threads), strict=True
+            ):
+                record(rows, fetched(results))
                 unsaved.append(rows)
                 self._bar.update(cost * len(rows))
                 waited = time.monotonic() - saved_at
@@ -252,7 +267,9 @@ class Session:
             )
 
         # The members' numbers give `vmap` an axis even if all settings are static.
-        return Packed.of((members, jax.tree.map(column, self.table, is_leaf=is_static)))
+        return Packed.of(
+            (members, jax.tree.map(column, as_raw_keys(self.table), is_leaf=is_static))
+        )
 
     def _identity(self, types: list[Any]) -> dict[str, Any]:
         outputs = [[part.unpack() for part, _ in each] for each in types]
@@ -278,9 +295,9 @@ def _kernel(lane: Lane, hyper: PyTree, shared: Shared, mesh: Any) -> Kernel | No
 
 
 @compiled
-def _run_traced(lane: Lane, hyper: PyTree, shared: Shared, most: int) -> list[PyTree]:
+def _run_traced(lane: Lane, hyper: PyTree, shared: Shared, most: int | None) -> list[PyTree]:
     hyper, shared = Packed.of(hyper), shared.packed()
     kernel = Kernel.of(lane, rows_of(hyper, 0), shared, None)
-    return map_in_chunks(
-        lambda some: kernel.chunk(some, kernel.carried, shared, sys.maxsize), hyper, most
-    )
+    lanes, replicates = memory.likely_lanes(kernel, shared), len(shared.replicates[0].repeat)
+    at_once, most = (replicates, most) if most else (lanes, max(lanes // replicates, 1))
+    return map_in_chunks(lambda x: kernel.chunk(x, kernel.carried, shared, at_once), hyper, most)

@@ -72,7 +72,9 @@ class Folder:
                 yield saved["rows"], arrays
 
     def save(self, part: str, rows: np.ndarray, arrays: list[np.ndarray]) -> None:
-        self._orbax.save(self._path / f"{part}-{rows[0]}-{len(rows)}", _as_bytes(rows, arrays))
+        # Ctrl-C may have come just after this very chunk was saved.
+        path = self._path / f"{part}-{rows[0]}-{len(rows)}"
+        self._orbax.save(path, _as_bytes(rows, arrays), force=True)
 
     def _require_same(self, identity: dict[str, Any]) -> None:
         try:

@@ -31,7 +31,7 @@ def test_the_work_is_what_the_rungs_add_up_to_and_run_is_traced_for_one_stage():
         return {"state": (0 if state is None else state) + steps, "score": hyper["x"]}
 
     grid, options = {"x": np.arange(108.0)}, {"mode": "max", "devices": jax.devices()[:1]}
-    results = jaxreg.successive_halving(run, grid, "score", key=0, steps=270, **options)
+    results = jaxreg.successive_halving(run, grid, "score", key=0, steps=270, rungs=4, **options)
     jax.effects_barrier()
     assert (results.outputs["state"] == results.steps).all()
     assert results.steps[::-1].tolist() == [270] * 4 + [90] * 8 + [30] * 24 + [10] * 72

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import jaxreg
-from jaxreg.training.sweeps import memory
+from jaxreg.training.sweeps import memory, session
 from tests.support import assert_close
 from tests.training.sweeps.problem import DATA, error, search
 
@@ -110,3 +110,24 @@ def test_the_bar_shows_only_when_asked_or_watched(capsys, monkeypatch):
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     search(halves=True)
     assert "left" in capsys.readouterr().err
+
+
+def test_a_lone_cpu_device_runs_chunks_side_by_side_within_the_limit(
+    chunks, monkeypatch, float64, on_cpu
+):
+    monkeypatch.setattr(session, "mesh_for", lambda *_: None)
+    monkeypatch.setattr(memory, "chunk_elements", lambda: 1)
+    monkeypatch.setattr("os.cpu_count", lambda: 3)
+    values, x = 1 + 1e-12 * np.arange(50), np.linspace(0, 1, 1000)
+    for limit in (None, 40_000):
+        results = jaxreg.sweep(sort, values, key=0, args=(x,), memory_limit=limit)
+        assert results.outputs.tolist() == values.tolist()
+    assert chunks[0].threads == 3 and chunks[1].threads * needed(chunks[1]) <= 40_000
+
+
+def test_on_an_accelerator_chunks_grow_into_the_memory(chunks, monkeypatch):
+    monkeypatch.setattr(memory, "likely_lanes", lambda *_: 2)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    values, x = np.arange(1000.0), np.linspace(0, 1, 1000)
+    assert_close(jaxreg.sweep(sort, values, key=0, args=(x,), memory_limit=1e6).outputs, values)
+    assert 4e5 < needed(chunks[0]) <= 1e6

@@ -146,3 +146,15 @@ def test_a_rebound_setting_is_noticed():
         act = lambda x: scale * x  # noqa: B023, E731
         results = jaxreg.sweep(lambda hyper, key, f: f(hyper), [1, 2], key=0, args=(act,))
         assert_equal(results.outputs, np.array([scale, 2 * scale]))
+
+
+def test_keys_and_rows_of_numbers_may_be_hyperparameters():
+    hyper = {"key": jax.random.split(jax.random.key(0), 3), "shift": normal(3, 2)}
+
+    def run(hyper, key):
+        return jax.random.normal(hyper["key"]) + hyper["shift"].sum()
+
+    results = jaxreg.sweep(run, hyper, key=0)
+    assert_close(results.outputs, jax.vmap(run, (0, None))(hyper, None))
+    assert results.best().hyperparams["key"] == hyper["key"][results.outputs.argmin()]
+    assert len(str(results).splitlines()) == 4
