@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxreg._core.dtypes import is_array, is_float
+from jaxreg._core.dtypes import is_array, is_float, is_key
 from jaxreg._core.types import PyTree
 
 _MOST_ROWS = 100
@@ -21,7 +20,7 @@ def show(value: Any) -> str:
     """A number to four digits; a short form of anything else."""
     if is_traced(value) or not is_array(value):
         return str(value)
-    if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if is_key(value):
         return "<key>"
     if value.ndim:
         return np.array2string(np.asarray(value), precision=4, threshold=8)

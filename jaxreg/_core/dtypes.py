@@ -16,6 +16,11 @@ def is_float(value: Any) -> bool:
     return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.floating)
 
 
+def is_key(value: Any) -> bool:
+    """Whether `value` is an array of typed random keys."""
+    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
 def wide_dtype(value: Any) -> np.dtype:
     """float64 for float64 values, float32 for everything else."""
     dtype = jnp.result_type(value)

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg._core.dtypes import widen
+from jaxreg._core.dtypes import is_key, widen
 from jaxreg._core.packing import opaque
 from jaxreg._core.types import Number, PyTree
 
@@ -105,8 +105,7 @@ class RawKey:
 
 def as_raw_keys(tree: PyTree) -> PyTree:
     def convert(x: Any) -> Any:
-        is_key = isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-        return RawKey(jax.random.key_data(x), jax.random.key_impl(x)) if is_key else x
+        return RawKey(jax.random.key_data(x), jax.random.key_impl(x)) if is_key(x) else x
 
     return jax.tree.map(convert, tree)
 

@@ -59,6 +59,10 @@ class Op:
     def name(self) -> str:
         return self.equation.primitive.name
 
+    def is_labelled(self, label: str) -> bool:
+        """Whether this is `checkpoint_name(x, label)`."""
+        return self.name == "name" and self.params["name"] == label
+
     @functools.cached_property
     def bodies(self) -> dict[str, list["Program"]]:
         """The programs inside a loop, a branch or a custom derivative, by parameter name."""

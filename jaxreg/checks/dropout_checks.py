@@ -189,8 +189,7 @@ def _measure_gap(
         """The model, with a function of each dropout factor in its place."""
 
         def apply(op: Op, operands: Sequence[Any]) -> list[Any]:
-            is_factor = op.name == "name" and op.params["name"] == FACTOR_LABEL
-            return [factor(operands[0])] if is_factor else op.apply(operands)
+            return [factor(operands[0])] if op.is_labelled(FACTOR_LABEL) else op.apply(operands)
 
         program, structure = trace(
             lambda: require_floats(apply_fn(params, inputs, splittable(source)))

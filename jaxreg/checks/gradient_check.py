@@ -88,7 +88,7 @@ def weight_noise_gradient(
 def _measure(
     given: Quantity, variances: Any, tolerance: Number, source: Stream, plan: Plan
 ) -> GradientReport:
-    problem = Problem(given.apply_fn, given.loss, given.params, given.inputs, given.targets)
+    problem = Problem.of(given)
     trainable, data = Leaves.of(problem.params).trainable, (problem.inputs, problem.targets)
     weights, as_params = problem.flat(trainable)
 

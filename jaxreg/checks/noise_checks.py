@@ -109,7 +109,7 @@ def input_noise(
 def _measure(
     given: Quantity, variances: Any, tolerance: Number, source: Stream, plan: Plan, by_layer: bool
 ) -> NoiseReport:
-    problem = Problem(given.apply_fn, given.loss, given.params, given.inputs, given.targets)
+    problem = Problem.of(given)
     of_inputs, selected = given.kind == "inputs", given.selected
     layers = Leaves.of(given.params).layers(selected) if by_layer else [""] * sum(selected)
     names = tuple(dict.fromkeys(layers))

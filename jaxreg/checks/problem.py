@@ -19,6 +19,7 @@ from jaxreg._core.types import ApplyFn, PyTree
 from jaxreg.checks.monte_carlo import typical_size
 from jaxreg.checks.objective import objective
 from jaxreg.jacobian.losses import Loss, example_losses
+from jaxreg.jacobian.quantities import Quantity
 from jaxreg.noise.draws import Arrays, paths_of, standard_normal
 
 
@@ -80,6 +81,10 @@ class Problem:
         self.params, self.inputs, self.targets = widened((params, inputs, targets))
         self.rows = example_count(inputs, "inputs")
         self.task = objective(loss, apply_fn(self.params, self.inputs), self.targets, self.rows)
+
+    @classmethod
+    def of(cls, given: Quantity) -> "Problem":
+        return cls(given.apply_fn, given.loss, given.params, given.inputs, given.targets)
 
     @functools.cached_property
     def epsilon(self) -> float:

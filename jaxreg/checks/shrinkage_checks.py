@@ -175,7 +175,7 @@ def early_stopping(
 def _measure_shrinkage(
     given: Quantity, strength: Any, tolerance: Any, source: Stream, number: int, iterations: int
 ) -> ShrinkageReport:
-    problem = Problem(given.apply_fn, given.loss, given.params, given.inputs, given.targets)
+    problem = Problem.of(given)
     weights = problem.flat(given.selected)[0]
     gradient = jax.jit(functools.partial(problem.gradient, given.selected))
     strength, tolerance = cast_like(strength, weights), cast_like(tolerance, weights)
@@ -213,7 +213,7 @@ def _measure_stopping(
     number: int,
     iterations: int,
 ) -> StoppingReport:
-    problem = Problem(given.apply_fn, given.loss, given.params, given.inputs, given.targets)
+    problem = Problem.of(given)
     start = problem.flat(given.selected)[0]
     gradient = jax.jit(functools.partial(problem.gradient, given.selected))
     rate, tolerance = cast_like(rate, start), cast_like(tolerance, start)

@@ -112,7 +112,6 @@ def cross_entropy(
     over_others: bool,
     per_example: bool,
 ) -> jax.Array:
-    is_hard = isinstance(targets, Labels)
     is_ignored = targets.is_ignored[..., None] if isinstance(targets, Labels) else np.False_
     weights = jnp.asarray(1 if class_weights is None else class_weights, wide_dtype(logits))
     weights = jnp.expand_dims(weights, range(logits.ndim - weights.ndim))
@@ -139,5 +138,5 @@ def cross_entropy(
         losses *= jnp.where(targets.is_bad, jnp.nan, 1)
     if per_example:
         return losses
-    total = shares.sum() if is_hard else cast_like(losses.size, losses)
+    total = shares.sum() if isinstance(targets, Labels) else cast_like(losses.size, losses)
     return losses.sum() / jnp.where(total == 0, 1, total)

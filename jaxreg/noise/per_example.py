@@ -2,7 +2,7 @@
 
 Where an example meets a matrix in just one product `x @ W`, the noise `x @ ε` is N(0, σ²‖x‖²) in
 each output. Drawing that instead of ε (the local reparameterization) gives the same expected loss
-and gradient, for about the cost of a plain step.
+and gradient, for the cost of a few plain steps.
 """
 
 import collections

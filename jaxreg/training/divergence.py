@@ -32,7 +32,7 @@ def any_of(test: Callable[[jax.Array], jax.Array], tree: PyTree) -> jax.Array:
 def run_watched(run: Callable[[], PyTree], hyper: PyTree) -> tuple[PyTree, jax.Array]:
     """`run()` for the settings `hyper`, and whether it diverged."""
     program, structure = trace(lambda: Packed.of(_numbers_as_arrays(run())), opened=("jit",))
-    labelled = [op for op in program.ops if op.name == "name" and op.params["name"] == _LABEL]
+    labelled = [op for op in program.ops if op.is_labelled(_LABEL)]
     watched = (*program.outputs, *(op.outputs[0] for op in labelled))
     results = dataclasses.replace(program, outputs=watched).run([])
     packed = structure.unflatten(map(jnp.asarray, results[: len(program.outputs)]))

@@ -78,8 +78,9 @@ def fit(
             "metric_fn": metric_fn,
             "eval_every": eval_every,
             "patience": patience,
+            "min_delta": min_delta,
+            "monitor": monitor,
         }
-        needy |= {"min_delta": min_delta, "monitor": monitor}
         if given := [name for name, value in needy.items() if value is not None]:
             raise ValueError(f"{given[0]} needs validation=(inputs, targets)")
     elif metric_fn is None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxreg._core.arguments import count, sign_of_mode
 from jaxreg._core.display import is_traced, summarize, table
-from jaxreg._core.dtypes import is_array
+from jaxreg._core.dtypes import is_array, is_key
 from jaxreg._core.leaves import Leaves
 from jaxreg._core.types import Mode, PyTree
 from jaxreg.training.results import FitResult, FitState
@@ -123,12 +123,10 @@ class SweepResult:
 
     def _settings(self) -> dict[str, np.ndarray]:
         def shown(x: Any) -> Any:
-            is_plain = is_static(x) and all(isinstance(each, int | float) for each in x.options)
-            return (
-                np.array(x.options if is_plain else list(map(label, x.options)))[x.codes]
-                if is_static(x)
-                else x
-            )
+            if not is_static(x):
+                return x
+            is_plain = all(isinstance(each, int | float) for each in x.options)
+            return np.array(x.options if is_plain else list(map(label, x.options)))[x.codes]
 
         return _scalars(
             jax.tree.map(shown, self.hyperparams, is_leaf=is_static), (len(self.diverged),)
@@ -171,13 +169,9 @@ def _printable(outputs: PyTree) -> PyTree:
     """Outputs with the summary of each `FitResult` in its place, and no other training state."""
 
     def brief(node: Any) -> Any:
-        return (
-            node.summary()
-            if isinstance(node, FitResult)
-            else None
-            if isinstance(node, FitState)
-            else node
-        )
+        if isinstance(node, FitResult):
+            return node.summary()
+        return None if isinstance(node, FitState) else node
 
     return jax.tree.map(brief, outputs, is_leaf=lambda node: isinstance(node, FitResult | FitState))
 
@@ -191,5 +185,5 @@ def _scalars(tree: PyTree, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
         if is_array(value)
         and value.size == np.prod(shape)
         and value.dtype != object
-        and not jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        and not is_key(value)
     }
