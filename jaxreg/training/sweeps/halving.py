@@ -66,7 +66,7 @@ def successive_halving(
     sizes = [math.ceil(size / factor**rung - 1e-9) for rung in range(len(ends))]
     lane = Lane(functools.partial(_work, run, stage), functools.partial(_start, run))
     session = Session(lane, hyperparams, Options(key, **options), _counters(0, 1))
-    if not session.prepare(sizes[-1], **{"halving settings": [name, mode, ends, sizes]}):
+    if not session.prepare(sizes[-1]):
         raise ValueError("successive_halving decides as it goes, so it cannot be traced")
     trained, lengths = np.zeros(size, int), np.diff([0, *ends]).tolist()
 
@@ -90,6 +90,7 @@ def successive_halving(
             )
 
     session.result(np.arange(1)).mean(name)  # A wrong name fails now, not after the first rung.
+    session.open_folder(**{"halving settings": [name, mode, ends, sizes]})
     return session.with_progress(int(np.dot(sizes, lengths)), climb, result)
 
 

@@ -84,8 +84,8 @@ class Session:
         self._folder: Folder | None = None
         self._bar: Any = None
 
-    def prepare(self, narrowest: int | None = None, **identity: Any) -> bool:
-        """Trace and compile all groups, and open the folder. False if JAX is tracing the sweep.
+    def prepare(self, narrowest: int | None = None) -> bool:
+        """Trace and compile all groups. False if JAX is tracing the sweep.
 
         On CPU, where padding is not free, a chunk holds at most `narrowest` configurations.
         """
@@ -98,7 +98,7 @@ class Session:
             group.kernel = _kernel(self._lane, *arguments, mesh)
             if group.kernel is None:
                 return False
-        types = [x.kernel.result_types(len(x.members), self._shared) for x in self.groups]
+        types = self._result_types()
         free, given = memory.free_bytes(mesh), self.options.memory_limit
         if memory.size_of(types) > free:
             raise MemoryError(
@@ -122,9 +122,12 @@ class Session:
                 threads=threads,
             )
             group.results = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), each)
-        if self.options.checkpoint is not None:
-            self._folder = Folder(self.options.checkpoint, self._identity(types) | identity)
         return True
+
+    def open_folder(self, **identity: Any) -> None:
+        """Claim the checkpoint folder, if there is one, once the arguments are known to be good."""
+        if self.options.checkpoint is not None:
+            self._folder = Folder(self.options.checkpoint, self._identity() | identity)
 
     def run_traced(self) -> SweepResult:
         if self.options.checkpoint is not None:
@@ -271,8 +274,11 @@ class Session:
             (members, jax.tree.map(column, as_raw_keys(self.table), is_leaf=is_static))
         )
 
-    def _identity(self, types: list[Any]) -> dict[str, Any]:
-        outputs = [[part.unpack() for part, _ in each] for each in types]
+    def _result_types(self) -> list[Any]:
+        return [x.kernel.result_types(len(x.members), self._shared) for x in self.groups]
+
+    def _identity(self) -> dict[str, Any]:
+        outputs = [[part.unpack() for part, _ in each] for each in self._result_types()]
         return {
             "hyperparams": digest(self.table),
             "key": digest(as_key(self.options.key)),

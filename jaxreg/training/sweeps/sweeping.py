@@ -64,6 +64,7 @@ def sweep(
     session = Session(Lane(functools.partial(_work, run)), hyperparams, options)
     if not session.prepare():
         return session.run_traced()
+    session.open_folder()
     return session.with_progress(
         session.size, lambda: session.run(np.arange(session.size)), session.result
     )

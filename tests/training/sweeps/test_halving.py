@@ -79,3 +79,10 @@ def test_misuse_is_named_before_any_training():
         halve(lambda hyper, key, state, steps, data: {"state": jnp.zeros(steps)})
     with pytest.raises(ValueError, match="cannot be traced"):
         jax.jit(lambda: halve(resume))()
+
+
+def test_a_wrong_name_does_not_claim_the_checkpoint_folder(tmp_path):
+    options = {"key": 0, "steps": 9, "args": (DATA,), "checkpoint": tmp_path}
+    with pytest.raises(ValueError, match="'loss' is not an output"):
+        jaxreg.successive_halving(resume, GRID, "loss", **options)
+    assert not list(tmp_path.iterdir())
