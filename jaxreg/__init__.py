@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from jaxreg import checks
+from jaxreg import checks, linear, theory
 from jaxreg._core.selection import select
 from jaxreg._core.weights import weights
 from jaxreg.jacobian import (
@@ -106,7 +106,7 @@ from jaxreg.transforms import (
     proximal,
 )
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Configuration",
@@ -166,6 +166,7 @@ __all__ = [
     "l2",
     "l2_ball",
     "label_noise",
+    "linear",
     "log_uniform",
     "loss_gradient_norms",
     "loss_gradient_penalty",
@@ -197,6 +198,7 @@ __all__ = [
     "successive_halving",
     "summary",
     "sweep",
+    "theory",
     "top_k",
     "uniform",
     "unit_norm",

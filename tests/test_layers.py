@@ -14,6 +14,8 @@ LAYERS = {
     "transforms": 2,
     "training": 3,
     "checks": 4,
+    "linear": 4,
+    "theory": 4,
     "nnx": 5,
 }
 

@@ -1,5 +1,6 @@
 """Argument checks. A concrete bad number raises; a traced one becomes NaN."""
 
+import functools
 import math
 import numbers
 from collections.abc import Callable
@@ -9,8 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg._core.data import as_array
+from jaxreg._core.display import is_traced
 from jaxreg._core.dtypes import widen
-from jaxreg._core.types import Number
+from jaxreg._core.types import Number, PyTree
 
 
 def nonnegative(name: str, value: Any) -> Number:
@@ -25,16 +28,25 @@ def nonnegative_array(name: str, value: Any) -> Any:
 
 def nonnegative_vector(name: str, value: Any) -> Any:
     """A scalar, or several to try."""
-    numbers = nonnegative_array(name, value)
-    numbers = numbers[:, 0] if numbers.shape[1:] == (1,) else numbers
-    if numbers.ndim > 1 or not numbers.size:
-        raise ValueError(f"{name} must be a number or a vector of them, got shape {numbers.shape}")
-    return numbers
+    return _vector(name, nonnegative_array(name, value))
+
+
+def nonnegative_entries(name: str, value: Any, length: int) -> Any:
+    """A vector of this length, which may come as a column."""
+    numbers = nonnegative_array(name, as_array(value, name))
+    if numbers.shape not in ((length,), (length, 1)):
+        raise ValueError(f"{name} must have shape ({length},), got {numbers.shape}")
+    return numbers.ravel()
 
 
 def limit(name: str, value: Any) -> Number:
     """A scalar that is at least 0, and may be infinite."""
     return _scalar(name, checked(name, value, "at least 0", lambda x: x >= 0))
+
+
+def limit_vector(name: str, value: Any) -> Any:
+    """A limit, or several to try."""
+    return _vector(name, checked(name, value, "at least 0", lambda x: x >= 0))
 
 
 def above(name: str, value: Any, bound: float) -> Number:
@@ -53,16 +65,11 @@ def chance(name: str, value: Any) -> Number:
     number = fraction(name, value)
     if not isinstance(number, jax.core.Tracer):
         return number
-
-    def refuse(*_: Any) -> Any:
-        raise ValueError(
-            f"cannot differentiate with respect to {name}: the draw jumps as it changes. "
-            "Sweep it, or use Gaussian noise such as jaxreg.gaussian_dropout"
-        )
-
-    unchanged = jax.custom_jvp(lambda x: x)
-    unchanged.defjvp(refuse)
-    return unchanged(number)
+    refusal = (
+        f"cannot differentiate with respect to {name}: the draw jumps as it changes. "
+        "Sweep it, or use Gaussian noise such as jaxreg.gaussian_dropout"
+    )
+    return without_gradient(refusal, number)
 
 
 def decay_rate(name: str, value: Any) -> Number:
@@ -100,19 +107,39 @@ def taint(x: jax.Array, number: jax.Array) -> jax.Array:
     return x * (1 + 0 * number)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def without_gradient(refusal: str, tree: PyTree) -> PyTree:
+    """`tree`, which raises this message if it is differentiated."""
+    return tree
+
+
+@without_gradient.defjvp
+def _refuse(refusal: str, primals: Any, tangents: Any) -> Any:
+    raise ValueError(refusal)
+
+
 def checked(name: str, value: Any, requirement: str, is_valid: Callable[[Any], Any]) -> Any:
     """Numbers in any shape, for which `is_valid` holds."""
-    if isinstance(value, jax.core.Tracer):
-        traced = widen(value)
+    if isinstance(value, jax.core.Tracer | list | tuple) and is_traced(value):
+        traced = widen(jnp.asarray(value))
         # A product, because a select would give the bad lane a gradient of 0.
         return traced * jnp.where(is_valid(traced), 1.0, jnp.nan)
-    is_numeric = isinstance(value, numbers.Real | list | tuple) or hasattr(value, "__array__")
+    is_numeric = isinstance(value, numbers.Real | list | tuple | range) or hasattr(
+        value, "__array__"
+    )
     if isinstance(value, bool) or not is_numeric:
         raise ValueError(f"{name} must be a number, got {value!r}")
     concrete = np.asarray(value, dtype=np.float64)
     if not np.all(is_valid(concrete)):
         raise ValueError(f"{name} must be {requirement}, got {value!r}")
     return concrete
+
+
+def _vector(name: str, numbers: Any) -> Any:
+    numbers = numbers[:, 0] if numbers.shape[1:] == (1,) else numbers
+    if numbers.ndim > 1 or not numbers.size:
+        raise ValueError(f"{name} must be a number or a vector of them, got shape {numbers.shape}")
+    return numbers
 
 
 def _scalar(name: str, value: Any) -> Number:

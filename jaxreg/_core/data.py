@@ -35,6 +35,35 @@ def as_array(value: Any, name: str) -> Any:
     return value if isinstance(value, jax.Array) else _numeric_array(value, name)
 
 
+def as_matrix(values: Any, name: str) -> Any:
+    """A vector becomes one column."""
+    if hasattr(values, "toarray"):
+        raise ValueError(f"{name} is a sparse matrix; pass {name}.toarray()")
+    if np.ma.is_masked(values):
+        raise ValueError(f"{name} has masked entries; fill them in or drop their rows")
+    array = as_array(values, name)
+    if array.ndim not in (1, 2) or not array.size:
+        raise ValueError(
+            f"{name} must be a vector or a matrix with entries, got shape {array.shape}"
+        )
+    if jnp.issubdtype(array.dtype, jnp.complexfloating):
+        raise ValueError(f"{name} must be real, got {array.dtype}")
+    return array.reshape(len(array), -1)
+
+
+def require_finite(name: str, values: Any) -> None:
+    if is_traced(values):
+        return
+    with np.errstate(all="ignore"):  # A product is the quickest pass, but it can overflow.
+        sums = np.asarray(values @ np.ones(values.shape[1], values.dtype))
+    if not np.isfinite(sums).all() and len(places := np.argwhere(~np.isfinite(values))):
+        row, column = places[0]
+        raise ValueError(
+            f"{name} has {len(places)} NaN or infinite values, the first ({values[row, column]}) "
+            f"in row {row}, column {column}"
+        )
+
+
 def as_pair(data: Any, name: str) -> tuple[tuple[PyTree, PyTree], int]:
     """`(inputs, targets)` as arrays, and the number of examples."""
     if not isinstance(data, tuple | list) or len(data) != 2:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg._core.arguments import without_gradient
 from jaxreg._core.dtypes import cast_like, total, wide_dtype, widen
 from jaxreg._core.leaves import Leaves, Mask, pick, put
 from jaxreg.penalties.settings import ByPath
@@ -39,7 +40,7 @@ class Binding:
             own = pick(params, mask)
             if refusal := gradient_refusal(term):
                 advice = "To log its value inside a loss, pass jax.lax.stop_gradient(params)"
-                own = _without_gradient(f"{refusal}. {advice}", own)
+                own = without_gradient(f"{refusal}. {advice}", own)
             if term.is_constraint:
                 violation = _violation(term, own)
                 parts.append(jnp.where(violation > _tolerance(own), jnp.inf, 0 * violation))
@@ -169,13 +170,3 @@ def _tolerance(params: Arrays) -> float:
         max(2 * float(jnp.finfo(w.dtype).eps), float(np.finfo(wide_dtype(w)).eps) ** 0.6)
         for w in params
     )
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _without_gradient(message: str, params: Arrays) -> Arrays:
-    return params
-
-
-@_without_gradient.defjvp
-def _refuse(message: str, primals: Any, tangents: Any) -> Any:
-    raise ValueError(message)

@@ -45,7 +45,7 @@ def top_k(
 class TopK(JointConstraint):
     k: Any
     fraction: Any
-    name = "top_k"
+    name, is_convex = "top_k", False
 
     def violation(self, blocks: Arrays) -> jax.Array:
         k, validity = self._budget(blocks, _top(blocks))
@@ -91,7 +91,7 @@ class TopK(JointConstraint):
 class TopKPerLeaf(LeafTerm):
     k: Any
     fraction: Any
-    name, is_constraint = "top_k_per_leaf", True
+    name, is_constraint, is_convex = "top_k_per_leaf", True, False
 
     def value(self, w: jax.Array) -> jax.Array:
         return self._joint().violation([w])

@@ -121,7 +121,7 @@ class MinMaxNorm(_Groups):
     lower: Any
     upper: Any
     group_axis: tuple[int, ...]
-    name, stage, is_constraint = "min_max_norm", Stage.ALONE, True
+    name, stage, is_constraint, is_convex = "min_max_norm", Stage.ALONE, True, False
 
     def value(self, w: jax.Array) -> jax.Array:
         size = norm([w], self.axes(w))

@@ -109,6 +109,7 @@ class NuclearNorm(_Matrices):
 
 
 class Orthogonality(_Matrices):
+    is_convex = False
     form: str
     name, stage = "orthogonality", Stage.NO_PROX
     static_fields = (*_Matrices.static_fields, "form")

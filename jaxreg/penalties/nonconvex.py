@@ -49,7 +49,7 @@ class _Flattening(LeafTerm):
 
     strength: Any
     gamma: Any
-    is_elementwise = True
+    is_elementwise, is_convex = True, False
 
     def capped_size(self, w: jax.Array) -> jax.Array:
         # Inside a large sum, JAX 0.10's minimum drops NaN.
@@ -95,7 +95,7 @@ class SCAD(_Flattening):
 
 class L0(LeafTerm):
     strength: Any
-    name, is_elementwise, is_flat = "l0", True, True
+    name, is_elementwise, is_flat, is_convex = "l0", True, True, False
 
     def value(self, w: jax.Array) -> jax.Array:
         return self.strength * jnp.count_nonzero(w).astype(w.dtype)

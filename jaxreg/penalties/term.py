@@ -37,6 +37,7 @@ class Term(abc.ABC):
     stage: ClassVar[Stage] = Stage.FOLLOWS
     static_fields: ClassVar[tuple[str, ...]] = ()
     is_constraint: ClassVar[bool] = False
+    is_convex: ClassVar[bool] = True
     is_elementwise: ClassVar[bool] = False
     takes_one_step: ClassVar[bool] = False  # Per leaf: its prox knows no diagonal metric.
     is_flat: ClassVar[bool] = False  # Piecewise constant, so that its gradient would mislead.

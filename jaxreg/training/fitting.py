@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxreg._core.arguments import above, count, nonnegative, nonnegative_array, sign_of_mode
+from jaxreg._core.arguments import above, count, nonnegative, nonnegative_entries, sign_of_mode
 from jaxreg._core.compiled import Packed, compiled
-from jaxreg._core.data import as_array, as_arrays, as_pair, example_count
+from jaxreg._core.data import as_arrays, as_pair, example_count
 from jaxreg._core.keys import as_key, salted, stream
 from jaxreg._core.leaves import Leaves
 from jaxreg._core.selection import as_selection
@@ -111,10 +111,8 @@ def fit(
 
 def _shares(sample_weight: Any, examples: int) -> jax.Array:
     """Scaled to a mean of 1 over all the data, so that a batch's weighted loss is unbiased."""
-    weights = nonnegative_array("sample_weight", as_array(sample_weight, "sample_weight"))
-    if weights.shape not in ((examples,), (examples, 1)):
-        raise ValueError(f"sample_weight must have shape ({examples},), got {weights.shape}")
-    return weights.ravel() / above("the mean of sample_weight", weights.mean(), 0)
+    weights = nonnegative_entries("sample_weight", sample_weight, examples)
+    return weights / above("the mean of sample_weight", weights.mean(), 0)
 
 
 def _named(metrics: Any, monitor: str | None) -> dict[str, jax.Array]:

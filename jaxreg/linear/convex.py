@@ -1,0 +1,208 @@
+"""Any convex penalty, with the squared or the logistic loss."""
+
+import dataclasses
+import functools
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg._core.arguments import above, checked, taint, whole
+from jaxreg._core.display import is_traced
+from jaxreg._core.types import Number
+from jaxreg.linear.acceleration import Descent, descend
+from jaxreg.linear.curvature import largest_eigenvalue
+from jaxreg.linear.data import Data, Weighting, solved
+from jaxreg.linear.implicit import by_conjugate_gradients, implicitly
+from jaxreg.linear.moments import Moments, moments_of
+from jaxreg.linear.results import Model, fields_of, warn_unless
+from jaxreg.linear.sparse_regression import Tolerance, prefers_gram
+from jaxreg.penalties.penalty import Penalty, require_prox
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False)
+class ConvexFit(Model):
+    """The result of `solve`. Under the logistic loss, `predict` gives logits.
+
+    Attributes:
+        residual: The length of one more proximal step, over that of a gradient step from 0.
+        converged: Whether `residual` is within the tolerance.
+        steps: How many were taken.
+    """
+
+    residual: Any
+    steps: Any
+    loss: str = dataclasses.field(metadata={"static": True})
+
+    def _summary(self) -> dict[str, Any]:
+        return {"residual": self.residual, "steps": self.steps, **super()._summary()}
+
+
+def solve(
+    X: Any,
+    y: Any,
+    penalty: Penalty,
+    *,
+    loss: Literal["squared", "logistic"] = "squared",
+    groups: Any = None,
+    fit_intercept: bool = True,
+    sample_weight: Any = None,
+    standardize: bool = False,
+    tol: Number | None = None,
+    max_steps: Any = 50_000,
+) -> ConvexFit:
+    """Minimize the mean loss plus `penalty.value({"coef": coef})`, by accelerated proximal descent.
+
+    Args:
+        loss: `(y - ŷ)²/2`, or the cross-entropy of the logit ŷ; summed over the targets. For that,
+            y holds 0 and 1, probabilities, or -1 and 1.
+        groups: A label for each feature. The penalty then sees `coef` with a row for each group,
+            padded with zeros, as `group_lasso(strength, group_axis=0)` needs it.
+        tol: Bounds the result's `residual`. By default it is 1e-10; in float32 the solver then
+            goes as far as rounding allows, and accepts 1e-4.
+
+    >>> X = [[1, 1], [1, -1], [-1, 1], [-1, -1]]
+    >>> print(jaxreg.linear.solve(X, [2, 4, -4, -2], jaxreg.non_negative()).coef.round(6))
+    [3. 0.]
+    """
+    require_prox(penalty)
+    if bent := [term.name for term in penalty.terms if not term.is_convex]:
+        raise ValueError(f"{bent[0]} is not convex; train with jaxreg.prox_adam or prox_sgd")
+    if loss not in ("squared", "logistic"):
+        raise ValueError(f"loss must be 'squared' or 'logistic', got {loss!r}")
+    max_steps = whole("max_steps", max_steps, 1)
+
+    def run(data: Data, penalty: Penalty, tol: Any, max_steps: Any) -> ConvexFit:
+        places = None if groups is None else _places(groups, data.X.shape[1])
+        moments = moments_of(data, prefers_gram(data, 10))
+        data = _with_probabilities(data) if loss == "logistic" else data.without_rows()
+        return _solve(data, moments, penalty, places, Tolerance.of(tol, data, 1e-10), max_steps)
+
+    numbers = (penalty, None if tol is None else above("tol", tol, 0), max_steps)
+    weighting = Weighting(sample_weight=sample_weight, standardize=standardize)
+    fit = solved(run, X, y, numbers, fit_intercept, weighting)
+    warn_unless(
+        fit.converged,
+        "see .residual. Raise max_steps or the penalty. Classes that a plane separates have no "
+        "optimum without one",
+    )
+    return fit
+
+
+def _with_probabilities(data: Data) -> Data:
+    xp = jnp if is_traced(data.y) else np
+    y = xp.where(xp.all(xp.abs(data.y) == 1), xp.maximum(data.y, 0), data.y)
+    if not is_traced(y) and np.any((y < 0) | (y > 1)):
+        raise ValueError(
+            f"for the logistic loss y must lie in [0, 1] or be -1 and 1, but it runs from {y.min()} "
+            f"to {y.max()}. Give several classes a column each"
+        )
+    y = checked("y", y, "in [0, 1]", lambda y: (y >= 0) & (y <= 1))
+    return dataclasses.replace(data, y=y.astype(data.y.dtype))
+
+
+def _places(groups: Any, features: int) -> np.ndarray:
+    """A row of features for each group. The rows are filled up with a place beyond the last."""
+    names, labels = np.unique(np.asarray(groups).ravel(), return_inverse=True)
+    if len(labels) != features:
+        raise ValueError(
+            f"groups needs a label for each of the {features} features, got {len(labels)}"
+        )
+    places = np.full((len(names), np.bincount(labels).max()), features)
+    for number, row in enumerate(places):
+        members = np.flatnonzero(labels == number)
+        row[: len(members)] = members
+    return places
+
+
+@jax.jit
+def _solve(
+    data: Data, moments: Moments, penalty: Penalty, places: Any, tol: Tolerance, max_steps: Any
+) -> ConvexFit:
+    """A point has a row for each target: the penalized coefficients, then the mean prediction."""
+    is_logistic, units = data.X is not None, 1 / moments.scales(data.standardize)
+    shape = (len(moments.energy), len(units) + 1)
+    metric = jax.lax.stop_gradient(_metric(moments, units, penalty, 0.25 if is_logistic else 1))
+    metric = jnp.broadcast_to(metric, shape).ravel()
+    X: Any = data.X - moments.x_mean if is_logistic else None
+
+    def gradient(point: jax.Array) -> jax.Array:
+        w, level = jnp.split(point.reshape(shape), [len(units)], 1)
+        if is_logistic:
+            weights = 1 / len(data.y) if data.weights is None else data.weights
+            errors = (jax.nn.sigmoid((w * units) @ X.T + level) - data.y.T) * weights
+            slopes, tilt = errors @ X, errors.sum(1, keepdims=True)
+        else:
+            slopes, tilt = moments.curvature.times(w * units) - moments.products, level
+        return jnp.hstack([slopes * units, tilt * data.fit_intercept]).ravel()
+
+    def step(point: jax.Array, rate: jax.Array = 1 / metric) -> jax.Array:
+        moved = (point - rate * gradient(point)).reshape(shape)
+        w = _prox(penalty, places, moved[:, :-1].T, rate.reshape(shape)[:, :-1].T)
+        return jnp.hstack([w.T, moved[:, -1:]]).ravel()
+
+    def condition(point: jax.Array) -> jax.Array:
+        """That a step goes nowhere, times the matrix that makes its Jacobian symmetric."""
+        rest = point - step(point, 0.5 / metric)
+        return 2 * metric * rest - jax.jvp(gradient, [point], [rest])[1]
+
+    slope = jax.lax.stop_gradient(gradient(0 * metric))
+    point, residual, steps = _minimize(
+        lambda point: jax.lax.stop_gradient(step(point)), slope, metric, tol.aim, max_steps
+    )
+    point = implicitly(point, condition, functools.partial(by_conjugate_gradients, metric))
+    w, level = jnp.split(taint(point, residual).reshape(shape), [len(units)], 1)
+    coef = w * units
+    intercept = level[:, 0] - coef @ moments.x_mean if is_logistic else moments.intercept(coef)
+    return ConvexFit(
+        **fields_of(coef, intercept),
+        converged=residual <= tol.accepted,
+        residual=residual,
+        steps=steps,
+        loss="logistic" if is_logistic else "squared",
+    )
+
+
+def _minimize(
+    step: Any, slope: jax.Array, metric: jax.Array, tol: jax.Array, max_steps: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def length(move: jax.Array) -> jax.Array:
+        return jnp.sqrt(jnp.sum(metric * move**2))
+
+    start = step(jnp.zeros_like(metric))
+    unit = jnp.maximum(length(slope / metric), length(start))
+
+    def goes_on(state: Descent) -> jax.Array:
+        rounding = jnp.finfo(metric.dtype).eps * length(state.point)
+        is_far = length(step(state.point) - state.point) > jnp.maximum(tol * unit, rounding)
+        return is_far & (state.steps < max_steps)
+
+    state = descend(step, metric, start, goes_on)
+    residual = length(step(state.point) - state.point) / jnp.where(unit == 0, 1, unit)
+    return state.point, jnp.where(max_steps > 0, residual, jnp.nan), state.steps
+
+
+def _metric(moments: Moments, units: jax.Array, penalty: Penalty, bound: float) -> jax.Array:
+    """A diagonal that is at least the Hessian, and makes the columns' scales harmless if it may."""
+    lengths = moments.scales(True) * units
+    if any(term.takes_one_step for term in penalty.terms):
+        lengths = jnp.full_like(lengths, jnp.sqrt(jnp.mean(lengths**2)))
+    steepness = largest_eigenvalue(moments.curvature, lengths / units, 30)
+    return bound * jnp.append(steepness * lengths**2, 1)
+
+
+def _prox(penalty: Penalty, places: Any, w: jax.Array, rate: jax.Array) -> jax.Array:
+    """`w` and `rate` are (features, targets)."""
+
+    def shown(x: jax.Array, filler: float) -> jax.Array:
+        x = x[:, 0] if x.shape[1] == 1 else x
+        return x if places is None else x.at[places].get(mode="fill", fill_value=filler)
+
+    is_shared = any(term.takes_one_step for term in penalty.terms)
+    steps = rate[0, 0] if is_shared else {"coef": shown(rate, 1)}
+    found = penalty.prox({"coef": shown(w, 0)}, steps)["coef"]
+    if places is None:
+        return found.reshape(w.shape)
+    return jnp.zeros_like(w).at[places].set(found.reshape(*places.shape, -1), mode="drop")

@@ -1,0 +1,119 @@
+"""The Hessian XᵀX/n of the squared loss, held as that matrix or as the columns that make it."""
+
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from jaxreg._core.branching import either
+
+
+class Gram(NamedTuple):
+    matrix: jax.Array
+
+    @property
+    def few(self) -> int:
+        """Up to this many features, a solve is quicker on a copy that holds only those."""
+        return len(self.matrix) // 2 if len(self.matrix) >= 128 else 0
+
+    def diagonal(self) -> jax.Array:
+        return jnp.diagonal(self.matrix)
+
+    def times(self, rows: jax.Array) -> jax.Array:
+        return rows @ self.matrix
+
+    def among(self, features: jax.Array) -> "Gram":
+        return Gram(take(take(self.matrix, features, 0), features, 1))
+
+    def solve(self, is_free: jax.Array, extra: jax.Array, target: jax.Array) -> jax.Array:
+        """`(H + diag(extra))⁻¹ target` among the free features, and 0 for the others."""
+        is_diagonal = jnp.eye(len(extra), dtype=bool)
+        matrix = jnp.where(is_free[:, None] & is_free[None], self.matrix, 0)
+        matrix += jnp.where(is_diagonal, jnp.where(is_free, extra, 1)[None], 0)
+        return _solve_positive(matrix, jnp.where(is_free, target, 0))
+
+
+class Columns(NamedTuple):
+    """Xᵀ/√n, with a row for each feature."""
+
+    columns: jax.Array
+
+    @property
+    def few(self) -> int:
+        features, rows = self.columns.shape
+        return min(features, rows + rows // 2)
+
+    def diagonal(self) -> jax.Array:
+        return jnp.sum(jnp.square(self.columns), 1)
+
+    def times(self, rows: jax.Array) -> jax.Array:
+        return (rows @ self.columns) @ self.columns.T
+
+    def among(self, features: jax.Array) -> "Curvature":
+        return curvature_of(take(self.columns, features, 0))
+
+    def solve(self, is_free: jax.Array, extra: jax.Array, target: jax.Array) -> jax.Array:
+        """As `Gram.solve`, through Woodbury's identity."""
+        least = jnp.finfo(extra.dtype).eps ** 0.5 * self.diagonal()
+        inverse = jnp.where(is_free, 1 / jnp.maximum(extra, least), 0)
+        scaled = self.columns * inverse[:, None]
+        kernel = scaled.T @ self.columns + jnp.eye(scaled.shape[1], dtype=scaled.dtype)
+        return inverse * target - scaled @ _solve_positive(kernel, target @ scaled)
+
+
+Curvature: TypeAlias = Gram | Columns
+
+
+def curvature_of(columns: jax.Array) -> Curvature:
+    """Whichever form multiplies more quickly."""
+    features, rows = columns.shape
+    return Gram(columns @ columns.T) if features <= max(2 * rows, 64) else Columns(columns)
+
+
+def solve_among(
+    curvature: Curvature, is_free: jax.Array, extra: jax.Array, target: jax.Array
+) -> jax.Array:
+    """`curvature.solve`, damped just enough for columns that depend on each other."""
+    count, diagonal = jnp.sum(is_free), curvature.diagonal()
+    extra += jnp.finfo(extra.dtype).eps * (4 + count) * jnp.where(diagonal > 0, diagonal, 1)
+
+    def whole() -> jax.Array:
+        return curvature.solve(is_free, extra, target)
+
+    def compact() -> jax.Array:
+        features = leading(is_free, curvature.few)
+        parts = (take(x, features, 0) for x in (is_free, extra, target))
+        return put(curvature.among(features).solve(*parts), features, len(target))
+
+    return either(count > curvature.few, whole, compact) if curvature.few else whole()
+
+
+def largest_eigenvalue(curvature: Curvature, scales: jax.Array, steps: int) -> jax.Array:
+    """A generous estimate of that of the Hessian, once its columns are divided by `scales`."""
+
+    def step(_: int, vector: jax.Array) -> jax.Array:
+        return curvature.times(vector / (scales * jnp.linalg.norm(vector))) / scales
+
+    # Any start that no design is likely to be orthogonal to.
+    start = 0.2 + jnp.sin(jnp.arange(len(scales), dtype=scales.dtype) ** 2)
+    return jnp.fmax(1.05 * jnp.linalg.norm(jax.lax.fori_loop(0, steps, step, start)), 1)
+
+
+def take(array: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
+    return jnp.take(array, indices, axis, mode="clip", unique_indices=True)
+
+
+def put(values: jax.Array, features: jax.Array, length: int) -> jax.Array:
+    """The inverse of `take` along the last axis, with zeros elsewhere."""
+    zeros = jnp.zeros((*values.shape[:-1], length), values.dtype)
+    return zeros.at[..., features].set(values, unique_indices=True, mode="promise_in_bounds")
+
+
+def leading(scores: jax.Array, count: int) -> jax.Array:
+    """The places of the highest scores. Only in float32 does XLA find them without sorting."""
+    return jax.lax.top_k(scores.astype(jnp.float32), count)[1]
+
+
+def _solve_positive(matrix: jax.Array, target: jax.Array) -> jax.Array:
+    factor = jax.lax.linalg.cholesky(matrix.T, symmetrize_input=False)
+    return jax.scipy.linalg.cho_solve((factor, True), target)

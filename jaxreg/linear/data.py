@@ -1,0 +1,98 @@
+"""The data of a linear problem: its checks, and the precision in which it is solved."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypedDict, TypeVar
+
+import jax
+import numpy as np
+
+from jaxreg._core.arguments import above, nonnegative_entries
+from jaxreg._core.data import as_matrix, require_finite
+from jaxreg._core.dtypes import is_float
+from jaxreg._core.precision import in_precision_of
+from jaxreg._core.types import PyTree
+
+Result = TypeVar("Result")
+NO_TARGETS = object()
+
+
+class Weighting(TypedDict, total=False):
+    """Keywords that every function of `jaxreg.linear` takes.
+
+    Attributes:
+        sample_weight: One for each row. The loss is the weighted mean, so only ratios matter.
+        penalty_weights: One for each feature, which multiplies its penalty. 0 leaves it free.
+        standardize: Penalize the coefficients that columns of variance 1 would have. Results stay
+            in the units of X.
+    """
+
+    sample_weight: Any
+    penalty_weights: Any
+    standardize: bool
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Data:
+    """X is (rows, features) and y is (rows, targets). `weights` add up to 1, or are all equal."""
+
+    X: Any
+    y: Any
+    weights: Any
+    penalty_weights: Any
+    fit_intercept: bool = dataclasses.field(metadata={"static": True})
+    standardize: bool = dataclasses.field(metadata={"static": True})
+
+    @property
+    def is_tall(self) -> bool:
+        return self.X.shape[0] > self.X.shape[1]
+
+    def without_rows(self) -> "Data":
+        """For a compiled function that does not read them, and would copy them all the same."""
+        return dataclasses.replace(self, X=None, y=None, weights=None)
+
+
+def solved(
+    solve: Callable[..., Result],
+    X: Any,
+    y: Any,
+    numbers: tuple[PyTree, ...],
+    fit_intercept: bool,
+    weighting: Weighting,
+    names: tuple[str, str] = ("X", "y"),
+) -> Result:
+    """`solve(data, *numbers)`: in float64 and as NumPy, unless X or a tracer comes from JAX."""
+    X, given = as_matrix(X, "X"), y
+    y = np.zeros((len(X), 1)) if y is NO_TARGETS else as_matrix(y, "y")
+    if len(X) != len(y):
+        raise ValueError(
+            f"X has shape {X.shape} and y has {np.shape(given)}: their rows must match"
+        )
+
+    def run(data: Data, *numbers: PyTree) -> Any:
+        for name, values in zip(names, (data.X, data.y), strict=True):
+            require_finite(name, values)
+        result: Any = solve(data, *numbers)
+        is_narrow = isinstance(X, jax.Array) and is_float(X) and X.dtype != data.X.dtype
+        return result.narrowed(X.dtype) if is_narrow and hasattr(result, "narrowed") else result
+
+    return in_precision_of(X, run, _checked(X, y, fit_intercept, **weighting), *numbers)
+
+
+def _checked(
+    X: Any,
+    y: Any,
+    fit_intercept: bool,
+    *,
+    sample_weight: Any = None,
+    penalty_weights: Any = None,
+    standardize: bool = False,
+) -> Data:
+    rows, features = X.shape
+    if sample_weight is not None:
+        sample_weight = nonnegative_entries("sample_weight", sample_weight, rows)
+        sample_weight = sample_weight / above("the sum of sample_weight", sample_weight.sum(), 0)
+    penalty_weights = np.ones(features) if penalty_weights is None else penalty_weights
+    penalty_weights = nonnegative_entries("penalty_weights", penalty_weights, features)
+    return Data(X, y, sample_weight, penalty_weights, bool(fit_intercept), bool(standardize))

@@ -1,0 +1,186 @@
+"""The lasso and the elastic net."""
+
+import functools
+from typing import Any, NamedTuple, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg._core import arguments
+from jaxreg._core.arguments import above, fraction, nonnegative_vector
+from jaxreg._core.branching import either
+from jaxreg._core.display import is_traced
+from jaxreg._core.types import Number
+from jaxreg.linear.curvature import solve_among
+from jaxreg.linear.data import Data, Weighting, solved
+from jaxreg.linear.implicit import frozen
+from jaxreg.linear.moments import Moments, moments_of
+from jaxreg.linear.paths import differentiable, solve_path
+from jaxreg.linear.results import Fit, fields_of, shaped_like, warn_unless
+from jaxreg.linear.spectrum import spectrum_of
+
+ADVICE = (
+    "see .gap and .converged. Either tol is below what rounding allows, or the columns are too "
+    "nearly dependent for so small a strength. Raise one of the two, or use float64"
+)
+GRID_POINTS = 100
+
+
+class Tolerance(NamedTuple):
+    """The gap to aim for, and the largest that counts as converged."""
+
+    aim: Any
+    accepted: Any
+
+    @classmethod
+    def of(cls, tol: Any, data: Data, aim: float = 1e-8) -> "Tolerance":
+        dtype = data.penalty_weights.dtype
+        default = cls(dtype.type(aim), dtype.type(aim if dtype == np.float64 else 1e-4))
+        return default if tol is None else cls(tol, tol)
+
+
+def lasso(
+    X: Any,
+    y: Any,
+    strength: Any = None,
+    *,
+    fit_intercept: bool = True,
+    tol: Number | None = None,
+    **weighting: Unpack[Weighting],
+) -> Fit:
+    """Minimize `‖y - Xw - b‖²/(2n) + strength·Σ|w|`, with exact zeros.
+
+    A vector of strengths gives a path, and `None` the path over `strength_grid(X, y)`.
+
+    `tol` bounds the result's `gap`. By default it is 1e-8; in float32 the solver then goes as far
+    as rounding allows, and accepts 1e-4.
+
+    >>> X = [[1, 1], [1, -1], [-1, 1], [-1, -1]]
+    >>> print(jaxreg.linear.lasso(X, [4, 2, -2, -4], [0.5, 2]).coef.round(6))
+    [[2.5 0.5]
+     [1.  0. ]]
+    """
+    fit = solved(_solve, X, y, checked_numbers(strength, 1, tol), fit_intercept, weighting)
+    warn_unless(fit.converged, ADVICE)
+    return fit
+
+
+def elastic_net(
+    X: Any,
+    y: Any,
+    strength: Any,
+    l1_ratio: Number,
+    *,
+    fit_intercept: bool = True,
+    tol: Number | None = None,
+    **weighting: Unpack[Weighting],
+) -> Fit:
+    """As `lasso`, with the penalty `strength·(l1_ratio·Σ|w| + (1 - l1_ratio)·‖w‖²/2)`.
+
+    >>> print(jaxreg.linear.elastic_net([[-1], [1]], [0, 4], 2, 0.5).coef.round(6))
+    [0.5]
+    """
+    fit = solved(_solve, X, y, checked_numbers(strength, l1_ratio, tol), fit_intercept, weighting)
+    warn_unless(fit.converged, ADVICE)
+    return fit
+
+
+def strength_grid(
+    X: Any,
+    y: Any,
+    count: int = GRID_POINTS,
+    *,
+    l1_ratio: Number = 1.0,
+    depth: Number | None = None,
+    fit_intercept: bool = True,
+    **weighting: Unpack[Weighting],
+) -> Any:
+    """Strengths in equal ratios, from the least that gives all zeros down to `depth` times that.
+
+    By default `depth` is 1e-3, or 1e-2 unless there are more rows than columns.
+
+    >>> print(jaxreg.linear.strength_grid([[-1], [1]], [0, 4], 3, depth=0.01).round(9))
+    [2.   0.2  0.02]
+    """
+    count = arguments.count("count", count)
+
+    def solve(data: Data, l1_ratio: Any, depth: Any) -> jax.Array:
+        return grid_of(data, moments_of(data, False), l1_ratio, count, depth)
+
+    depth = None if depth is None else above("depth", fraction("depth", depth), 0)
+    return solved(solve, X, y, (fraction("l1_ratio", l1_ratio), depth), fit_intercept, weighting)
+
+
+def checked_numbers(strength: Any, l1_ratio: Number, tol: Number | None) -> tuple[Any, Any, Any]:
+    strength = None if strength is None else nonnegative_vector("strength", strength)
+    return strength, fraction("l1_ratio", l1_ratio), None if tol is None else above("tol", tol, 0)
+
+
+def prefers_gram(data: Data, fits: int) -> bool:
+    """A fit passes over X some thirty times, which XᵀX does once for every few features."""
+    rows, features = data.X.shape
+    return features <= max(rows, 64) and features <= 512 + 64 * fits * data.y.shape[1]
+
+
+def grid_of(
+    data: Data, moments: Moments, l1_ratio: Any, count: int = GRID_POINTS, depth: Any = None
+) -> jax.Array:
+    if not is_traced(l1_ratio) and l1_ratio == 0:
+        raise ValueError("with l1_ratio=0 no strength gives all zeros, so pass the strengths")
+    depth = (1e-3 if data.is_tall else 1e-2) if depth is None else depth
+    has_free = is_traced(data.penalty_weights) or not np.all(data.penalty_weights)
+    return _grid(data.without_rows(), moments, l1_ratio, depth, count, has_free)
+
+
+def sparse_fit(data: Data, moments: Moments, strength: Any, l1_ratio: Any, tol: Any) -> Fit:
+    tol = Tolerance.of(tol, data)
+    coef, gap = sparse_solutions(data, moments, strength.reshape(-1), l1_ratio, tol.aim)
+    return as_fit(data.without_rows(), moments, coef, gap, strength, l1_ratio, tol.accepted)
+
+
+def sparse_solutions(data: Data, moments: Moments, path: Any, l1_ratio: Any, tol: Any) -> Any:
+    """As `solve_path`, and by ridge where there is no L1 part."""
+    data, moments, path, l1_ratio, tol = frozen((data, moments, path, l1_ratio, tol))
+    found = solve_path(data.without_rows(), moments, path, l1_ratio, tol)
+    lacks_l1 = path * l1_ratio == 0
+
+    def with_ridge() -> Any:
+        coef = spectrum_of(data, moments_of(data, data.is_tall), path).coef(path)
+        return jnp.where(lacks_l1[:, None, None], coef, found[0]), found[1] * ~lacks_l1[:, None]
+
+    return either(lacks_l1, with_ridge, lambda: found)
+
+
+@jax.jit
+def as_fit(
+    data: Data, moments: Moments, coef: Any, gap: Any, strength: Any, l1_ratio: Any, tol: Any
+) -> Fit:
+    path = strength.reshape(-1)
+    coef = differentiable(data, moments, coef, path * l1_ratio, path * (1 - l1_ratio))
+    intercept = moments.intercept(coef)
+    gap = jnp.where(jnp.isfinite(intercept).all(1), jnp.max(gap, 1), jnp.nan)
+    fit = Fit(**fields_of(coef, intercept), converged=gap <= tol, strength=path, gap=gap)
+    return shaped_like(strength, fit)
+
+
+def _solve(data: Data, strength: Any, l1_ratio: Any, tol: Any) -> Fit:
+    fits = GRID_POINTS if strength is None else strength.size
+    moments = moments_of(data, prefers_gram(data, fits))
+    strength = grid_of(data, moments, l1_ratio) if strength is None else strength
+    return sparse_fit(data, moments, strength, l1_ratio, tol)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _grid(
+    data: Data, moments: Moments, l1_ratio: Any, depth: Any, count: int, has_free: bool
+) -> jax.Array:
+    weights, pull = data.penalty_weights * moments.scales(data.standardize), moments.products
+    if has_free:  # Those features are fitted even when all others are 0.
+
+        def fitted(products: jax.Array) -> jax.Array:
+            return solve_among(moments.curvature, weights == 0, 0 * weights, products)
+
+        pull -= moments.curvature.times(jax.lax.map(fitted, pull))
+    largest = jnp.max(jnp.abs(pull) / jnp.where(weights == 0, jnp.inf, weights)) / l1_ratio
+    return largest * depth ** jnp.linspace(0, 1, count, dtype=largest.dtype)

@@ -1,0 +1,150 @@
+"""The singular value decomposition behind ridge, by the quickest route that is accurate."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxreg._core.branching import either
+from jaxreg.linear.curvature import Gram
+from jaxreg.linear.data import Data
+from jaxreg.linear.implicit import frozen
+from jaxreg.linear.moments import Moments, centred
+
+# Below this many multiplications the stable route costs less than a second compilation.
+_SMALL = 2**19
+
+
+class Spectrum(NamedTuple):
+    """Of `A = X·units`, centred and weighted, whose coefficients are all penalized alike.
+
+    A direction that is lost in rounding has vectors of zeros and a square of 1.
+
+    Attributes:
+        right: Rows of right singular vectors; for wide data, their coordinates in `basis`.
+        projections: Of the targets on the left vectors, with a row for each target.
+        noise: The absolute error of a leverage.
+    """
+
+    squares: jax.Array
+    is_kept: jax.Array
+    left: Any
+    right: jax.Array
+    basis: Any
+    projections: jax.Array
+    units: jax.Array
+    noise: jax.Array
+
+    def combine(self, amounts: jax.Array) -> jax.Array:
+        """The sum of the right vectors, each times its amount."""
+        rows = amounts @ self.right
+        return rows if self.basis is None else rows @ self.basis
+
+    def amounts(self, rows: jax.Array) -> jax.Array:
+        """The transpose of `combine`."""
+        return (rows if self.basis is None else rows @ self.basis.T) @ self.right.T
+
+    def shrunk(self, strength: jax.Array) -> jax.Array:
+        """The ridge solution's amounts, as (strengths, targets, directions)."""
+        return self.projections * jnp.sqrt(self.squares) / (self.squares + strength[:, None, None])
+
+    def coef(self, strength: jax.Array) -> jax.Array:
+        return self.combine(self.shrunk(strength)) * self.units
+
+
+def spectrum_of(data: Data, moments: Moments, strength: Any, with_left: bool = False) -> Spectrum:
+    """Accurate down to the least `strength`. It carries no derivatives."""
+    data, moments, strength = frozen((data, moments, strength))
+    if data.X.size * min(data.X.shape) < _SMALL:
+        return _by_qr(data, moments, with_left)
+    needs_rows = with_left or not data.is_tall
+    quick, is_poor = _by_products(data if needs_rows else data.without_rows(), moments, strength)
+    quick = quick if with_left else quick._replace(left=None)
+    return either(is_poor, lambda: _by_qr(data, moments, with_left), lambda: quick)
+
+
+@jax.jit
+def _by_products(data: Data, moments: Moments, strength: Any) -> tuple[Spectrum, jax.Array]:
+    """From the eigenvectors of AᵀA or AAᵀ, which square the condition number."""
+    units, curvature = _units(data, moments), moments.curvature
+    eps = jnp.finfo(units.dtype).eps
+    if isinstance(curvature, Gram):
+        basis, products = None, curvature.matrix * jnp.outer(units, units)
+    else:
+        basis = curvature.columns.T * units
+        products = basis @ basis.T
+    squares, vectors = jnp.linalg.eigh(products, symmetrize_input=False)
+    # Centring takes one direction from wide data.
+    lost = int(data.fit_intercept and basis is not None)
+    is_kept = (squares > 4 * eps * squares[-1]) & (jnp.arange(len(squares)) >= lost)
+    noise = eps * squares[-1] / (jnp.maximum(squares[lost], 0) + jnp.nanmin(strength))
+    squares, vectors = jnp.where(is_kept, squares, 1), jnp.where(is_kept, vectors, 0)
+    divided, left, error = vectors * jax.lax.rsqrt(squares), None, noise
+    if basis is None:
+        right, projections = vectors.T, (moments.products * units) @ divided
+        if data.X is not None:
+            left = centred(data.X, data.weights, data.fit_intercept)[1] @ (units[:, None] * divided)
+            error = noise / jnp.maximum(jnp.min(unexplained(data, left)), 0)
+    else:
+        left, right = vectors, divided.T
+        projections = centred(data.y, data.weights, data.fit_intercept)[1].T @ left
+    spectrum = Spectrum(squares, is_kept, left, right, basis, projections, units, 16 * noise)
+    return spectrum, ~(error <= eps**0.55)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _by_qr(data: Data, moments: Moments, with_left: bool) -> Spectrum:
+    """From a QR factorization with the longest columns first, which makes their scales harmless."""
+    units = _units(data, moments)
+    lengths = jnp.sqrt(moments.curvature.diagonal()) * units
+    order, eps = jnp.argsort(-lengths), jnp.finfo(units.dtype).eps
+    A = (centred(data.X, data.weights, data.fit_intercept)[1] * units)[:, order]
+    y, back = centred(data.y, data.weights, data.fit_intercept)[1], jnp.argsort(order)
+    is_graded = jnp.min(lengths, where=lengths > 0, initial=jnp.inf) < eps**0.2 * jnp.max(lengths)
+    if data.is_tall:
+        features = len(units)
+        q, r = jnp.linalg.qr(jnp.hstack([A, y]))
+        right, values, turn = _svd(r[:features, :features].T, is_graded)
+        right, basis, left = right[back].T, None, q[:, :features] @ turn.T
+        projections, vectors = (turn @ r[:features, features:]).T, right
+    else:
+        q, r = jnp.linalg.qr(A.T)
+        right, values, left = _svd(r, is_graded)
+        right, basis, left = right.T, q[back].T, left.T
+        projections, vectors = y.T @ left, right @ basis
+    # Each direction is held against the rounding of the columns that make it up.
+    rounding = eps * (8 + max(A.shape) ** 0.5)
+    size = jnp.where(is_graded, jnp.linalg.norm(vectors * lengths, axis=1), values[0])
+    size = jnp.maximum(size, jnp.min(lengths, where=lengths > 0, initial=jnp.inf))
+    is_kept = (values > rounding * size) & (jnp.arange(len(values)) < len(A) - data.fit_intercept)
+    left, right = jnp.where(is_kept, left, 0), jnp.where(is_kept[:, None], right, 0)
+    squares, projections = jnp.where(is_kept, values**2, 1), jnp.where(is_kept, projections, 0)
+    left = left if with_left else None
+    return Spectrum(squares, is_kept, left, right, basis, projections, units, 2 * rounding)
+
+
+def unexplained(data: Data, left: jax.Array) -> jax.Array:
+    """One minus each row's leverage at strength 0."""
+    shares = 1 / len(left) if data.weights is None else data.weights
+    return 1 - data.fit_intercept * shares - jnp.sum(jnp.square(left), 1)
+
+
+def _svd(matrix: jax.Array, is_graded: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """LAPACK's default finds small singular values only to within the rounding of large ones."""
+
+    def by(algorithm: Any) -> Any:
+        return lambda: tuple(jax.lax.linalg.svd(matrix, algorithm=algorithm))
+
+    def careful() -> Any:
+        kinds = jax.lax.linalg.SvdAlgorithm
+        return jax.lax.platform_dependent(tpu=by(None), default=by(kinds.QR))
+
+    return either(is_graded, careful, by(None))
+
+
+def _units(data: Data, moments: Moments) -> jax.Array:
+    scales, weights = moments.scales(data.standardize), data.penalty_weights
+    # A free feature is one whose penalty is too small to show in any digit.
+    least = jnp.finfo(scales.dtype).eps ** 1.5 * jnp.where(weights.any(), jnp.max(weights), 1)
+    return jax.lax.rsqrt(jnp.where(weights == 0, least, weights)) / scales

@@ -1,0 +1,26 @@
+"""Running a formula on checked numbers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxreg._core.arguments import checked
+from jaxreg._core.data import as_array
+from jaxreg._core.precision import in_precision_of
+
+
+def evaluated(formula: Callable[..., Any], given: tuple[Any, ...], *numbers: Any) -> Any:
+    """`formula(*numbers)`, in float64 and as NumPy unless one of the `given` comes from JAX."""
+    lead = next((x for x in given if isinstance(x, jax.Array)), None)
+    return in_precision_of(lead, formula, *numbers)
+
+
+def finite(name: str, value: Any) -> Any:
+    return checked(name, as_array(value, name), "finite", lambda x: abs(x) < jnp.inf)
+
+
+def along(path: jax.Array, others: jax.Array) -> jax.Array:
+    """`path`, shaped so that its axes come before those of `others`."""
+    return path.reshape(path.shape + (1,) * others.ndim)
