@@ -17,9 +17,16 @@ lint: $(VENV)/has-lint
 	$(BIN)/mypy
 
 # BackPACK asks for torchvision, which only its examples use.
-bench: $(VENV)/has-bench
+bench: $(VENV)/has-bench .venv-adelie/has-adelie
 	$(BIN)/python -m pip install -q --no-deps backpack-for-pytorch==1.7.1
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m bench $(ROWS)
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE ADELIE_PYTHON=.venv-adelie/bin/python \
+		XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m bench $(ROWS)
+
+# adelie needs NumPy 1.
+.venv-adelie/has-adelie:
+	$(PYTHON) -m venv .venv-adelie
+	.venv-adelie/bin/python -m pip install -q adelie
+	touch $@
 
 $(VENV)/has-%: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

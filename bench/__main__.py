@@ -9,6 +9,7 @@ from bench import (
     ensembles,
     halving,
     jacobian,
+    linear,
     optimizers,
     proxes,
     pure_functions,
@@ -29,6 +30,7 @@ MODULES = (
     halving,
     ensembles,
     checks,
+    linear,
 )
 ROWS = {name: row for module in MODULES for name, row in module.ROWS.items()}
 

@@ -54,9 +54,9 @@ def as_matrix(values: Any, name: str) -> Any:
 def require_finite(name: str, values: Any) -> None:
     if is_traced(values):
         return
-    with np.errstate(all="ignore"):  # A product is the quickest pass, but it can overflow.
-        sums = np.asarray(values @ np.ones(values.shape[1], values.dtype))
-    if not np.isfinite(sums).all() and len(places := np.argwhere(~np.isfinite(values))):
+    with np.errstate(all="ignore"):  # A sum is the quickest pass, but it can overflow.
+        total = values.sum() if isinstance(values, jax.Array) else np.einsum("ij->", values)
+    if not np.isfinite(total) and len(places := np.argwhere(~np.isfinite(values))):
         row, column = places[0]
         raise ValueError(
             f"{name} has {len(places)} NaN or infinite values, the first ({values[row, column]}) "

@@ -96,8 +96,8 @@ def _with_probabilities(data: Data) -> Data:
     y = xp.where(xp.all(xp.abs(data.y) == 1), xp.maximum(data.y, 0), data.y)
     if not is_traced(y) and np.any((y < 0) | (y > 1)):
         raise ValueError(
-            f"for the logistic loss y must lie in [0, 1] or be -1 and 1, but it runs from {y.min()} "
-            f"to {y.max()}. Give several classes a column each"
+            f"for the logistic loss y must lie in [0, 1] or be -1 and 1, but it runs from "
+            f"{y.min()} to {y.max()}. Give several classes a column each"
         )
     y = checked("y", y, "in [0, 1]", lambda y: (y >= 0) & (y <= 1))
     return dataclasses.replace(data, y=y.astype(data.y.dtype))
@@ -123,7 +123,7 @@ def _solve(
 ) -> ConvexFit:
     """A point has a row for each target: the penalized coefficients, then the mean prediction."""
     is_logistic, units = data.X is not None, 1 / moments.scales(data.standardize)
-    shape = (len(moments.energy), len(units) + 1)
+    moments, shape = moments.for_loop(), (len(moments.energy), len(units) + 1)
     metric = jax.lax.stop_gradient(_metric(moments, units, penalty, 0.25 if is_logistic else 1))
     metric = jnp.broadcast_to(metric, shape).ravel()
     X: Any = data.X - moments.x_mean if is_logistic else None
@@ -131,8 +131,7 @@ def _solve(
     def gradient(point: jax.Array) -> jax.Array:
         w, level = jnp.split(point.reshape(shape), [len(units)], 1)
         if is_logistic:
-            weights = 1 / len(data.y) if data.weights is None else data.weights
-            errors = (jax.nn.sigmoid((w * units) @ X.T + level) - data.y.T) * weights
+            errors = (jax.nn.sigmoid((w * units) @ X.T + level) - data.y.T) * data.shares
             slopes, tilt = errors @ X, errors.sum(1, keepdims=True)
         else:
             slopes, tilt = moments.curvature.times(w * units) - moments.products, level

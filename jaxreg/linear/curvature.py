@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg._core.branching import either
+from jaxreg._core.packing import opaque
 
 
 class Gram(NamedTuple):
@@ -14,13 +15,20 @@ class Gram(NamedTuple):
     @property
     def few(self) -> int:
         """Up to this many features, a solve is quicker on a copy that holds only those."""
-        return len(self.matrix) // 2 if len(self.matrix) >= 128 else 0
+        return len(self.matrix) // 2 if len(self.matrix) >= 120 else 0
 
     def diagonal(self) -> jax.Array:
         return jnp.diagonal(self.matrix)
 
     def times(self, rows: jax.Array) -> jax.Array:
         return rows @ self.matrix
+
+    def times_among(self, features: jax.Array, rows: jax.Array) -> jax.Array:
+        """`times`, for rows that are 0 but for these features and leave the zeros out."""
+        return rows @ take(self.matrix, features, 0)
+
+    def for_loop(self) -> "Gram":
+        return self
 
     def among(self, features: jax.Array) -> "Gram":
         return Gram(take(take(self.matrix, features, 0), features, 1))
@@ -34,40 +42,47 @@ class Gram(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """Xᵀ/√n, with a row for each feature."""
+    """X/√n and, for a loop, a transposed copy: on CPU that makes a product three times quicker."""
 
     columns: jax.Array
+    copy: jax.Array | None = None
+
+    @property
+    def transposed(self) -> jax.Array:
+        return self.columns.T if self.copy is None else self.copy
+
+    def for_loop(self) -> "Columns":
+        return Columns(self.columns, opaque(self.columns.T))
 
     @property
     def few(self) -> int:
-        features, rows = self.columns.shape
+        rows, features = self.columns.shape
         return min(features, rows + rows // 2)
 
     def diagonal(self) -> jax.Array:
-        return jnp.sum(jnp.square(self.columns), 1)
+        return jnp.sum(jnp.square(self.columns), 0)
 
     def times(self, rows: jax.Array) -> jax.Array:
-        return (rows @ self.columns) @ self.columns.T
+        return (rows @ self.transposed) @ self.columns
+
+    def times_among(self, features: jax.Array, rows: jax.Array) -> jax.Array:
+        return (rows @ take(self.transposed, features, 0)) @ self.columns
 
     def among(self, features: jax.Array) -> "Curvature":
-        return curvature_of(take(self.columns, features, 0))
+        part = take(self.transposed, features, 0)
+        is_square_enough = len(features) <= 2 * len(self.columns)
+        return Gram(part @ part.T) if is_square_enough else Columns(opaque(part.T), part)
 
     def solve(self, is_free: jax.Array, extra: jax.Array, target: jax.Array) -> jax.Array:
         """As `Gram.solve`, through Woodbury's identity."""
         least = jnp.finfo(extra.dtype).eps ** 0.5 * self.diagonal()
         inverse = jnp.where(is_free, 1 / jnp.maximum(extra, least), 0)
-        scaled = self.columns * inverse[:, None]
-        kernel = scaled.T @ self.columns + jnp.eye(scaled.shape[1], dtype=scaled.dtype)
-        return inverse * target - scaled @ _solve_positive(kernel, target @ scaled)
+        scaled = self.columns * inverse
+        kernel = scaled @ self.transposed + jnp.eye(len(scaled), dtype=scaled.dtype)
+        return inverse * target - _solve_positive(kernel, scaled @ target) @ scaled
 
 
 Curvature: TypeAlias = Gram | Columns
-
-
-def curvature_of(columns: jax.Array) -> Curvature:
-    """Whichever form multiplies more quickly."""
-    features, rows = columns.shape
-    return Gram(columns @ columns.T) if features <= max(2 * rows, 64) else Columns(columns)
 
 
 def solve_among(

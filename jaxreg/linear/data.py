@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxreg._core.arguments import above, nonnegative_entries
 from jaxreg._core.data import as_matrix, require_finite
+from jaxreg._core.display import is_traced
 from jaxreg._core.dtypes import is_float
 from jaxreg._core.precision import in_precision_of
 from jaxreg._core.types import PyTree
@@ -35,7 +36,7 @@ class Weighting(TypedDict, total=False):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Data:
-    """X is (rows, features) and y is (rows, targets). `weights` add up to 1, or are all equal."""
+    """X is (rows, features) and y is (rows, targets). `weights` add up to 1, or are `None`."""
 
     X: Any
     y: Any
@@ -43,10 +44,23 @@ class Data:
     penalty_weights: Any
     fit_intercept: bool = dataclasses.field(metadata={"static": True})
     standardize: bool = dataclasses.field(metadata={"static": True})
+    is_uniform: bool = dataclasses.field(metadata={"static": True})  # All have the same penalty.
 
     @property
     def is_tall(self) -> bool:
         return self.X.shape[0] > self.X.shape[1]
+
+    @property
+    def is_on_host(self) -> bool:
+        """Whether NumPy can work on it as it is, with no accelerator to prefer."""
+        is_numpy = isinstance(self.X, np.ndarray) and not is_traced(self)
+        return is_numpy and jax.default_backend() == "cpu"
+
+    @property
+    def shares(self) -> Any:
+        """Each row's share of the loss."""
+        rows = len(self.y)
+        return np.full(rows, 1 / rows, self.y.dtype) if self.weights is None else self.weights
 
     def without_rows(self) -> "Data":
         """For a compiled function that does not read them, and would copy them all the same."""
@@ -93,6 +107,7 @@ def _checked(
     if sample_weight is not None:
         sample_weight = nonnegative_entries("sample_weight", sample_weight, rows)
         sample_weight = sample_weight / above("the sum of sample_weight", sample_weight.sum(), 0)
+    flags = bool(fit_intercept), bool(standardize), penalty_weights is None and not standardize
     penalty_weights = np.ones(features) if penalty_weights is None else penalty_weights
     penalty_weights = nonnegative_entries("penalty_weights", penalty_weights, features)
-    return Data(X, y, sample_weight, penalty_weights, bool(fit_intercept), bool(standardize))
+    return Data(X, y, sample_weight, penalty_weights, *flags)

@@ -29,7 +29,7 @@ def implicitly(solution: PyTree, condition: Map, solve: Callable[[Map, PyTree], 
 
 
 def implicit_strength(strength: jax.Array, excess: Map) -> jax.Array:
-    """Strengths that keep each entry of `excess` at 0, and stay put where they are 0 or infinite."""
+    """Strengths that keep each entry of `excess` at 0, and stay put where they are 0 or inf."""
     strength = jax.lax.stop_gradient(strength)
     is_stuck = (strength == 0) | (strength == jnp.inf)
     start = jnp.where(is_stuck, 1, strength)

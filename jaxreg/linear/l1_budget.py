@@ -81,7 +81,7 @@ def _search(
     data: Data, moments: Moments, budgets: jax.Array, largest: jax.Array, tol: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Close in until no feature enters or leaves between the ends, where the path is straight."""
-    resolution = jnp.finfo(largest.dtype).eps ** 0.6
+    moments, resolution = moments.for_loop(), jnp.finfo(largest.dtype).eps ** 0.6
 
     def lanes_at(strength: jax.Array) -> Any:
         return lanes_of(data, moments, strength[None], 0 * strength[None])

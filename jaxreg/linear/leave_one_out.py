@@ -90,8 +90,7 @@ def _leave_one_out(
     """
     path, left, projections = strength.reshape(-1), spectrum.left, spectrum.projections
     fit = ridge_fit(data.without_rows(), moments, spectrum, path)
-    rows, squared = len(left), jnp.square(left)
-    weights = jnp.full(rows, 1 / rows, left.dtype) if data.weights is None else data.weights
+    rows, squared, weights = len(left), jnp.square(left), jnp.asarray(data.shares)
     outside = unexplained(data, left)
     is_pinned = outside <= spectrum.noise
     outside = jnp.where(is_pinned, 0, outside)

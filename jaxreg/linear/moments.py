@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg._core.display import is_traced
 from jaxreg._core.dtypes import root
 from jaxreg.linear.curvature import Columns, Curvature, Gram
 from jaxreg.linear.data import Data
@@ -26,6 +25,9 @@ class Moments(NamedTuple):
 
     def intercept(self, coef: jax.Array) -> jax.Array:
         return self.y_mean - coef @ self.x_mean
+
+    def for_loop(self) -> "Moments":
+        return self._replace(curvature=self.curvature.for_loop())
 
     def scales(self, standardize: bool) -> jax.Array:
         """What a coefficient is multiplied by before it is penalized."""
@@ -48,8 +50,7 @@ def centred(values: Any, weights: Any, fit_intercept: bool = True) -> tuple[Any,
 
 
 def moments_of(data: Data, as_gram: bool) -> Moments:
-    is_numpy = isinstance(data.X, np.ndarray) and not is_traced(data)
-    if not (as_gram and is_numpy and jax.default_backend() == "cpu"):
+    if not (as_gram and data.is_on_host):
         return _compiled_moments(data, as_gram)
     # NumPy computes half of a symmetric product, and needs no aligned copy of X as XLA does.
     X, rows = data.X, len(data.X)
@@ -76,7 +77,7 @@ def merged(parts: Moments, shares: jax.Array) -> Moments:
 def _moments(data: Data, as_gram: bool) -> Moments:
     x_mean, X = centred(data.X, data.weights, data.fit_intercept)
     y_mean, y = centred(data.y, data.weights, data.fit_intercept)
-    curvature = Gram(X.T @ X) if as_gram else Columns(X.T)
+    curvature = Gram(X.T @ X) if as_gram else Columns(X)
     return Moments(x_mean, y_mean, curvature, y.T @ X, (y * y).sum(0))
 
 

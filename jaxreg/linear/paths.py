@@ -35,7 +35,7 @@ def solve_path(
 
     Strengths with no L1 part are left to ridge, and have zeros.
     """
-    targets, features = moments.products.shape
+    moments, (targets, features) = moments.for_loop(), moments.products.shape
     # Targets share their working set, which only pays if there are many or it holds all anyway.
     together = _MOST_TARGETS if targets >= 16 or features < 256 else 1
     width = min(max(LANES // min(together, targets), 1), len(strength))
@@ -51,7 +51,7 @@ def solve_path(
 
         def block(last: Any, l1: jax.Array) -> tuple[Any, Any]:
             lanes = lanes_of(data, own, l1, jnp.where(l1 < skipped, l1 * l2_ratio, 0))
-            start, pull = (x.reshape(-1, features) for x in _extrapolated(*last, l1))
+            start, pull = (x.reshape(-1, features) for x in _extrapolated(last, l1))
             w, pull = solve_lanes(lanes, start, pull, tol)
             found = (w.reshape(shape), pull.reshape(shape), l1)
             last = [jnp.concatenate(pair)[-2:] for pair in zip(last, found, strict=True)]
@@ -92,10 +92,9 @@ def differentiable(
     return taint(coef, given + jnp.minimum(l1 + l2, 1)[:, None, None])
 
 
-def _extrapolated(
-    w: jax.Array, pull: jax.Array, before: jax.Array, l1: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+def _extrapolated(last: list[jax.Array], l1: jax.Array) -> tuple[jax.Array, jax.Array]:
     """A lasso path is straight until a feature enters or leaves."""
+    w, pull, before = last
     reach = (l1 - before[1]) / (before[1] - before[0])
     reach = jnp.where(reach <= 2 * LANES, jnp.maximum(reach, 0), 0)[:, None, None]
     guess = w[1] + reach * (w[1] - w[0])

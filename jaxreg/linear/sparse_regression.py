@@ -182,5 +182,6 @@ def _grid(
             return solve_among(moments.curvature, weights == 0, 0 * weights, products)
 
         pull -= moments.curvature.times(jax.lax.map(fitted, pull))
+        pull *= 1 + jnp.any(weights == 0) * jnp.finfo(pull.dtype).eps ** 0.5  # Clear of rounding.
     largest = jnp.max(jnp.abs(pull) / jnp.where(weights == 0, jnp.inf, weights)) / l1_ratio
     return largest * depth ** jnp.linspace(0, 1, count, dtype=largest.dtype)

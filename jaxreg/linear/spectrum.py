@@ -1,16 +1,20 @@
 """The singular value decomposition behind ridge, by the quickest route that is accurate."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxreg._core.branching import either
-from jaxreg.linear.curvature import Gram
+from jaxreg._core.display import is_traced
+from jaxreg.linear.curvature import Curvature, Gram
 from jaxreg.linear.data import Data
 from jaxreg.linear.implicit import frozen
 from jaxreg.linear.moments import Moments, centred
+from jaxreg.linear.refinement import precise_pull
 
 # Below this many multiplications the stable route costs less than a second compilation.
 _SMALL = 2**19
@@ -22,7 +26,7 @@ class Spectrum(NamedTuple):
     A direction that is lost in rounding has vectors of zeros and a square of 1.
 
     Attributes:
-        right: Rows of right singular vectors; for wide data, their coordinates in `basis`.
+        right: Rows of right singular vectors; for wide data, their coordinates in `basis·units`.
         projections: Of the targets on the left vectors, with a row for each target.
         noise: The absolute error of a leverage.
     """
@@ -39,11 +43,11 @@ class Spectrum(NamedTuple):
     def combine(self, amounts: jax.Array) -> jax.Array:
         """The sum of the right vectors, each times its amount."""
         rows = amounts @ self.right
-        return rows if self.basis is None else rows @ self.basis
+        return rows if self.basis is None else rows @ self.basis * self.units
 
     def amounts(self, rows: jax.Array) -> jax.Array:
         """The transpose of `combine`."""
-        return (rows if self.basis is None else rows @ self.basis.T) @ self.right.T
+        return (rows if self.basis is None else (rows * self.units) @ self.basis.T) @ self.right.T
 
     def shrunk(self, strength: jax.Array) -> jax.Array:
         """The ridge solution's amounts, as (strengths, targets, directions)."""
@@ -58,39 +62,59 @@ def spectrum_of(data: Data, moments: Moments, strength: Any, with_left: bool = F
     data, moments, strength = frozen((data, moments, strength))
     if data.X.size * min(data.X.shape) < _SMALL:
         return _by_qr(data, moments, with_left)
-    needs_rows = with_left or not data.is_tall
-    quick, is_poor = _by_products(data if needs_rows else data.without_rows(), moments, strength)
-    quick = quick if with_left else quick._replace(left=None)
+    needed = data if with_left and data.is_tall else dataclasses.replace(data, X=None)
+    if data.is_on_host and not is_traced(moments):
+        # With one library's threads: those of another would wait for them to stop spinning.
+        host = jax.tree.map(np.asarray, (moments.curvature, _units(data.without_rows(), moments)))
+        eigenpairs = np.linalg.eigh(_products(*host, data.is_uniform))
+    else:
+        eigenpairs = _eigenpairs(data.without_rows(), moments)
+    quick, is_poor = _by_products(needed, moments, eigenpairs[0], eigenpairs[1], strength)
+    basis = None if data.is_tall else moments.curvature[0]  # Returned by jit, it would be copied.
+    quick = quick._replace(basis=basis, left=quick.left if with_left else None)
     return either(is_poor, lambda: _by_qr(data, moments, with_left), lambda: quick)
 
 
 @jax.jit
-def _by_products(data: Data, moments: Moments, strength: Any) -> tuple[Spectrum, jax.Array]:
-    """From the eigenvectors of AᵀA or AAᵀ, which square the condition number."""
-    units, curvature = _units(data, moments), moments.curvature
-    eps = jnp.finfo(units.dtype).eps
+def _eigenpairs(data: Data, moments: Moments) -> Any:
+    products = _products(moments.curvature, _units(data, moments), data.is_uniform)
+    return jnp.linalg.eigh(products, symmetrize_input=False)
+
+
+def _products(curvature: Curvature, units: Any, is_uniform: bool) -> Any:
+    """AᵀA or AAᵀ, whichever is smaller. For NumPy and JAX arrays."""
     if isinstance(curvature, Gram):
-        basis, products = None, curvature.matrix * jnp.outer(units, units)
-    else:
-        basis = curvature.columns.T * units
-        products = basis @ basis.T
-    squares, vectors = jnp.linalg.eigh(products, symmetrize_input=False)
+        return curvature.matrix if is_uniform else curvature.matrix * units * units[:, None]
+    A = curvature.columns if is_uniform else curvature.columns * units
+    return A @ A.T
+
+
+@jax.jit
+def _by_products(
+    data: Data, moments: Moments, squares: jax.Array, vectors: jax.Array, strength: Any
+) -> tuple[Spectrum, jax.Array]:
+    """From the eigenvectors of AᵀA or AAᵀ, which square the condition number."""
+    units, is_tall = _units(data, moments), isinstance(moments.curvature, Gram)
+    eps = jnp.finfo(units.dtype).eps
     # Centring takes one direction from wide data.
-    lost = int(data.fit_intercept and basis is not None)
+    lost = int(data.fit_intercept and not is_tall)
     is_kept = (squares > 4 * eps * squares[-1]) & (jnp.arange(len(squares)) >= lost)
     noise = eps * squares[-1] / (jnp.maximum(squares[lost], 0) + jnp.nanmin(strength))
     squares, vectors = jnp.where(is_kept, squares, 1), jnp.where(is_kept, vectors, 0)
     divided, left, error = vectors * jax.lax.rsqrt(squares), None, noise
-    if basis is None:
+    if is_tall:
         right, projections = vectors.T, (moments.products * units) @ divided
         if data.X is not None:
-            left = centred(data.X, data.weights, data.fit_intercept)[1] @ (units[:, None] * divided)
+            # Centring after the product spares a copy of X, and its cost in digits is counted.
+            mixing = units[:, None] * divided
+            left = (data.X @ mixing - moments.x_mean @ mixing) * jnp.sqrt(data.shares)[:, None]
+            noise += eps * jnp.max(jnp.abs(moments.x_mean) @ jnp.abs(mixing))
             error = noise / jnp.maximum(jnp.min(unexplained(data, left)), 0)
     else:
         left, right = vectors, divided.T
         projections = centred(data.y, data.weights, data.fit_intercept)[1].T @ left
-    spectrum = Spectrum(squares, is_kept, left, right, basis, projections, units, 16 * noise)
-    return spectrum, ~(error <= eps**0.55)
+    spectrum = Spectrum(squares, is_kept, left, right, None, projections, units, 16 * noise)
+    return spectrum, ~(error <= (1e-11 if units.dtype == jnp.float64 else 1e-4))
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -111,8 +135,8 @@ def _by_qr(data: Data, moments: Moments, with_left: bool) -> Spectrum:
     else:
         q, r = jnp.linalg.qr(A.T)
         right, values, left = _svd(r, is_graded)
-        right, basis, left = right.T, q[back].T, left.T
-        projections, vectors = y.T @ left, right @ basis
+        right, basis, left = right.T, q[back].T / units, left.T
+        projections, vectors = y.T @ left, right @ q[back].T
     # Each direction is held against the rounding of the columns that make it up.
     rounding = eps * (8 + max(A.shape) ** 0.5)
     size = jnp.where(is_graded, jnp.linalg.norm(vectors * lengths, axis=1), values[0])
@@ -120,14 +144,18 @@ def _by_qr(data: Data, moments: Moments, with_left: bool) -> Spectrum:
     is_kept = (values > rounding * size) & (jnp.arange(len(values)) < len(A) - data.fit_intercept)
     left, right = jnp.where(is_kept, left, 0), jnp.where(is_kept[:, None], right, 0)
     squares, projections = jnp.where(is_kept, values**2, 1), jnp.where(is_kept, projections, 0)
-    left = left if with_left else None
-    return Spectrum(squares, is_kept, left, right, basis, projections, units, 2 * rounding)
+    found = Spectrum(squares, is_kept, left, right, basis, projections, units, 2 * rounding)
+    if data.is_tall:
+        pull = precise_pull(data, moments, found.coef(jnp.zeros(1, units.dtype))[0])
+        found = found._replace(
+            projections=projections + found.amounts(pull * units) * squares**-0.5
+        )
+    return found if with_left else found._replace(left=None)
 
 
 def unexplained(data: Data, left: jax.Array) -> jax.Array:
     """One minus each row's leverage at strength 0."""
-    shares = 1 / len(left) if data.weights is None else data.weights
-    return 1 - data.fit_intercept * shares - jnp.sum(jnp.square(left), 1)
+    return 1 - data.fit_intercept * data.shares - jnp.sum(jnp.square(left), 1)
 
 
 def _svd(matrix: jax.Array, is_graded: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -143,6 +171,7 @@ def _svd(matrix: jax.Array, is_graded: jax.Array) -> tuple[jax.Array, jax.Array,
     return either(is_graded, careful, by(None))
 
 
+@jax.jit
 def _units(data: Data, moments: Moments) -> jax.Array:
     scales, weights = moments.scales(data.standardize), data.penalty_weights
     # A free feature is one whose penalty is too small to show in any digit.

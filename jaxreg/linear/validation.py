@@ -92,9 +92,7 @@ def lasso_cv(
         held = [np.flatnonzero(labels == fold) for fold in range(labels.max() + 1)]
         if is_traced((data, strength, l1_ratio, tol)):
             data = jax.tree.map(jnp.asarray, data)
-        weights = data.weights
-        if weights is None:
-            weights = np.full(len(labels), 1 / len(labels), data.X.dtype)
+        weights = data.shares
         shares = _like(weights).stack([weights[rows].sum() for rows in held])
         if not is_traced(shares) and not shares.all():
             raise ValueError(f"sample_weight is 0 on all the rows of fold {np.argmin(shares)}")

@@ -1,4 +1,4 @@
-"""The overfitting experiment of Abu-Mostafa, Magdon-Ismail and Lin, Learning From Data, chapter 4."""
+"""The overfitting experiment of Abu-Mostafa, Magdon-Ismail and Lin, Learning From Data, ch. 4."""
 
 import dataclasses
 import functools

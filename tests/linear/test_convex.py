@@ -69,6 +69,7 @@ def test_logistic_regression_on_raw_measurements():
         assert_close((fit.coef, fit.intercept), (peer.coef_[0], peer.intercept_[0]), 1e-5)
 
 
+@pytest.mark.filterwarnings("ignore::numba.NumbaPerformanceWarning")
 def test_sparse_logistic_regression_in_a_vmap():
     X, y = regression(100, 30)
     y, strengths = y > np.median(y), jnp.array([0.1, 0.01, -1])

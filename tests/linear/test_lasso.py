@@ -170,7 +170,7 @@ def test_the_one_standard_error_rule():
 
 @pytest.mark.parametrize("shape", [TALL, WIDE])
 def test_the_budget_form(shape):
-    (X, y), strengths = regression(*shape, targets=2), np.array([1, 0.1, 1e-3])
+    (X, y), strengths = regression(*shape, targets=2), np.array([0.5, 0.1, 1e-3])
     path = linear.lasso(X, y, strengths)
     budgets = np.abs(path.coef).sum((1, 2))
     fit = linear.constrained_lasso(X, y, budgets)

@@ -1,4 +1,4 @@
-"""Published results. Their data belongs to others, so its folder is named by an environment variable."""
+"""Published results. Their data belongs to others, so an environment variable names its folder."""
 
 import json
 import os
@@ -109,7 +109,7 @@ def test_nist(name, copies):
         linear.ridge(X, y, 0, fit_intercept=False).coef,
         terms(linear.lasso(X[:, 1:], y, 0)),
     ]
-    np.testing.assert_allclose(found, [certified] * len(found), rtol=1e-6)
+    np.testing.assert_allclose(found, [certified] * len(found), 1e-6)
 
 
 def test_riboflavin():

@@ -9,7 +9,9 @@ from jaxreg import theory
 
 def test_the_figures_of_learning_from_data():
     found = theory.overfitting(130, [0, 1, 2], 20, key=0, repeats=8000)
-    np.testing.assert_allclose(found.mean, [-0.20, -0.09, -0.01], atol=0.015)
+    # Both they and ours are estimates.
+    assert np.all(abs(found.mean - [-0.20, -0.09, -0.01]) < np.hypot(0.015, 3 * found.stderr))
+    assert found.stderr.max() < 0.015
 
 
 def test_equals_a_plain_simulation():
