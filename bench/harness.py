@@ -112,11 +112,11 @@ def _seconds(call):
 
 def _block(call):
     """The median time of a call. The first ones are dropped: they pay for the previous peer."""
-    _times_for(call, SETTLE_SECONDS)
-    return statistics.median(_times_for(call, BLOCK_SECONDS))
+    times_for(call, SETTLE_SECONDS)
+    return statistics.median(times_for(call, BLOCK_SECONDS))
 
 
-def _times_for(call, seconds):
+def times_for(call, seconds):
     times, deadline = [], time.perf_counter() + seconds
     while not times or time.perf_counter() < deadline:
         times.append(_seconds(call))

@@ -209,6 +209,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name == "nnx":  # On first use, since it needs Flax.
-        return importlib.import_module("jaxreg.nnx")
+    if name in ("nnx", "plot"):  # On first use, since they need Flax and matplotlib.
+        return importlib.import_module(f"jaxreg.{name}")
     raise AttributeError(f"module 'jaxreg' has no attribute {name!r}")

@@ -1,9 +1,17 @@
 import jax
+import matplotlib.pyplot as plt
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 2)
 # Exact comparisons need more than the TF32 products that a GPU uses by default.
 jax.config.update("jax_default_matmul_precision", "highest")
+plt.switch_backend("agg")
+
+
+@pytest.fixture(autouse=True)
+def no_figures_left_open():
+    yield
+    plt.close("all")
 
 
 @pytest.fixture

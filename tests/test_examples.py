@@ -1,13 +1,15 @@
-"""Every example in the docstrings, the README and the docs runs, and so does the quickstart."""
+"""Every example in the docstrings, the README and the docs runs, and so do the notebooks."""
 
 import doctest
 import importlib
+import json
 import pkgutil
 import re
 import runpy
 from pathlib import Path
 
 import jax.numpy as jnp
+import matplotlib.pyplot as plt
 import optax
 import pytest
 
@@ -33,6 +35,18 @@ def test_docstrings():
 def test_pages(page, capsys):
     exec(compile("\n".join(python_blocks(page)), page.name, "exec"), {"__name__": "__main__"})
     assert not re.search(r"\bnan\b", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_notebooks(path, capsys):
+    cells = [x for x in json.loads(path.read_bytes())["cells"] if x["cell_type"] == "code"]
+    stored = [output for cell in cells for output in cell["outputs"]]
+    assert all(cell["execution_count"] for cell in cells)
+    assert not any(x["output_type"] == "error" or x.get("name") == "stderr" for x in stored)
+    source = "\n".join("".join(cell["source"]) for cell in cells)
+    exec(compile(source, path.name, "exec"), {"__name__": "__main__"})
+    assert not re.search(r"\bnan\b", capsys.readouterr().out)
+    assert len(plt.get_fignums()) == sum("image/png" in x.get("data", {}) for x in stored) > 0
 
 
 def test_the_quickstart(tmp_path, capsys):

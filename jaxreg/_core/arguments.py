@@ -3,6 +3,7 @@
 import functools
 import math
 import numbers
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -95,6 +96,16 @@ def whole(name: str, value: Any, minimum: int = 0) -> Any:
     return jnp.where(is_valid, value.astype(jnp.int32), -1).reshape(())
 
 
+def as_axes(name: str, axis: Any) -> tuple[int, ...]:
+    """One axis, or several."""
+    try:
+        return tuple(map(operator.index, axis if np.ndim(axis) == 1 else [axis]))
+    except TypeError:
+        raise ValueError(
+            f"{name} must be an axis or a tuple of axes, and cannot be traced; got {axis!r}"
+        ) from None
+
+
 def sign_of_mode(mode: str) -> int:
     """The factor that turns a metric into something to minimize."""
     if mode not in ("min", "max"):
@@ -123,7 +134,7 @@ def checked(name: str, value: Any, requirement: str, is_valid: Callable[[Any], A
     if isinstance(value, jax.core.Tracer | list | tuple) and is_traced(value):
         traced = widen(jnp.asarray(value))
         # A product, because a select would give the bad lane a gradient of 0.
-        return traced * jnp.where(is_valid(traced), 1.0, jnp.nan)
+        return traced * jnp.where(is_valid(traced), traced.dtype.type(1), jnp.nan)
     is_numeric = isinstance(value, numbers.Real | list | tuple | range) or hasattr(
         value, "__array__"
     )

@@ -31,6 +31,11 @@ def widen(value: Any) -> jax.Array:
     return jnp.asarray(value, wide_dtype(value))
 
 
+def widened(tree: Any) -> Any:
+    """`widen` on the float arrays of a tree."""
+    return jax.tree.map(lambda x: widen(x) if is_array(x) and is_float(x) else x, tree)
+
+
 def cast_like(value: Any, reference: Any) -> jax.Array:
     return jnp.asarray(value, jnp.result_type(reference))
 

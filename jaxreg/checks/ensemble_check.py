@@ -10,11 +10,12 @@ import numpy as np
 from jaxreg._core.arguments import count, nonnegative
 from jaxreg._core.chunks import map_in_chunks
 from jaxreg._core.data import as_pair, join_rows
+from jaxreg._core.dtypes import widened
 from jaxreg._core.keys import Stream, sampler, stream
 from jaxreg._core.moments import Moments
 from jaxreg._core.types import ApplyFn, Key, Number, PyTree
 from jaxreg.checks.monte_carlo import Plan
-from jaxreg.checks.problem import precisely, widened
+from jaxreg.checks.problem import precisely
 from jaxreg.checks.report import Report, static
 from jaxreg.training.bootstrap import Ensemble
 from jaxreg.training.ensembles import Members, mean_square, stacked_params
@@ -34,7 +35,7 @@ class EnsembleReport(Report):
 
     labels = "measured mean squared error", "predicted"
 
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         return {"size": self.size}
 
     def _details(self) -> dict[str, Any]:

@@ -34,7 +34,7 @@ class GradientReport(Report):
     labels = "distance, relative to the penalty's gradient", "predicted"
     rounding_advice = "Use a larger variance, or float64."
 
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         return {"variance": self.variance}
 
     def _details(self) -> dict[str, Any]:

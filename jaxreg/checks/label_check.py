@@ -7,13 +7,13 @@ import jax.numpy as jnp
 
 from jaxreg._core.arguments import fraction, nonnegative
 from jaxreg._core.data import as_arrays
-from jaxreg._core.dtypes import cast_like, widen
+from jaxreg._core.dtypes import cast_like, widen, widened
 from jaxreg._core.keys import Stream, stream
 from jaxreg._core.moments import Moments
 from jaxreg._core.sharding import replicated
 from jaxreg._core.types import ApplyFn, Key, Number, PyTree
 from jaxreg.checks.monte_carlo import Plan
-from jaxreg.checks.problem import precisely, widened
+from jaxreg.checks.problem import precisely
 from jaxreg.checks.report import Report, static
 from jaxreg.losses.flipping import flipped
 from jaxreg.losses.labels import Labels, Spread, is_allowed, spreads_over_others
@@ -29,7 +29,7 @@ class LabelReport(Report):
     labels = "measured gap, E L(noisy labels) - L(labels)", "predicted by smoothing"
     rounding_advice = "Use more smoothing, or float64."
 
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         return {"smoothing": self.smoothing}
 
     def _why_it_fails(self) -> str:

@@ -82,7 +82,7 @@ class NoiseReport(Report):
         x = cast_like(used, x) * (x - x.mean(-1, where=used, keepdims=True))
         return jnp.sum(x * y, -1) / jnp.sum(x * x, -1)
 
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         layer = {"layer": np.array(self.layers)[self.layer]} if self.layers else {}
         return layer | {"variance": self.variance}
 

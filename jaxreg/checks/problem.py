@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxreg._core.compiled import Function, compiled
 from jaxreg._core.data import example_count, join_rows
-from jaxreg._core.dtypes import cast_like, is_array, is_float, widen
+from jaxreg._core.dtypes import cast_like, is_float, widened
 from jaxreg._core.keys import Stream
 from jaxreg._core.leaves import Leaves, Mask
 from jaxreg._core.moments import root_mean_square
@@ -26,11 +26,6 @@ from jaxreg.noise.draws import Arrays, paths_of, standard_normal
 def precisely(function: Function) -> Function:
     """Compile a check. The default precision of a GPU's or TPU's products would drown its gap."""
     return compiled(jax.default_matmul_precision("highest")(function))
-
-
-def widened(tree: PyTree) -> PyTree:
-    """Small noise would be rounded away in 16 bits."""
-    return jax.tree.map(lambda x: widen(x) if is_array(x) and is_float(x) else x, tree)
 
 
 def coarsest_epsilon(run: Callable[[], PyTree]) -> float:

@@ -109,7 +109,7 @@ class Report(_Record):
             self.labels[1]: f"{self.predicted: .4g}",
             **{name: f"{value: .4g}" for name, value in self._details().items()},
         }
-        settings = "".join(f"{name} {_brief(x)}, " for name, x in self._settings().items())
+        settings = "".join(f"{name} {_brief(x)}, " for name, x in self.settings().items())
         sampling = f"{self.samples} samples, 95% interval" if self.samples else "error bounds"
         return "\n".join(
             [
@@ -121,7 +121,7 @@ class Report(_Record):
 
     def _as_table(self) -> str:
         common = {name: getattr(self, name) for name in ("measured", "low", "high", "predicted")}
-        columns = self._settings() | common | {"verdict": self.verdict}
+        columns = self.settings() | common | {"verdict": self.verdict}
         notes = [f"{self.claim}.", *self._notes()]
         for flags in (self.fails, ~self.holds & ~self.fails):
             if flags.any():
@@ -140,7 +140,7 @@ class Report(_Record):
             return self._why_it_holds()
         return self._why_it_fails() if self.fails else self._why_it_is_open()
 
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         """What tells one row of a table from another."""
         return {}
 

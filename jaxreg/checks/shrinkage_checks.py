@@ -25,7 +25,7 @@ class _DirectionReport(Report):
     strength: jax.Array
     is_too_fine: jax.Array
 
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         return {"strength": self.strength, "curvature": self.curvature}
 
     def _why_it_is_open(self) -> str:

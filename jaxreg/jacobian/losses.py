@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg._core.data import join_rows, split_rows, squeezed_shape
-from jaxreg._core.dtypes import cast_like, is_float, widen
+from jaxreg._core.dtypes import cast_like, is_float, widen, widened
 from jaxreg._core.leaves import Leaves
 from jaxreg._core.sharding import replicated, sharded_like, vary_like
 from jaxreg._core.types import PyTree
@@ -17,7 +17,7 @@ Loss: TypeAlias = Callable[[PyTree, PyTree], jax.Array]
 
 def example_losses(loss: Loss | None, outputs: PyTree, targets: PyTree, rows: int) -> jax.Array:
     """`loss`, summed over all axes but the first; by default Σ_outputs (ŷ - y)²."""
-    outputs, targets = jax.tree.map(lambda x: widen(x) if is_float(x) else x, (outputs, targets))
+    outputs, targets = widened((outputs, targets))
     if loss is None:
         return jnp.sum(errors(outputs, targets, rows) ** 2, axis=1)
     values = jnp.asarray(loss(outputs, _laid_out_for(outputs, targets)))

@@ -66,7 +66,7 @@ def spectrum_of(data: Data, moments: Moments, strength: Any, with_left: bool = F
     if data.is_on_host and not is_traced(moments):
         # With one library's threads: those of another would wait for them to stop spinning.
         host = jax.tree.map(np.asarray, (moments.curvature, _units(data.without_rows(), moments)))
-        eigenpairs = np.linalg.eigh(_products(*host, data.is_uniform))
+        eigenpairs = np.linalg.eigh(_products(host[0], host[1], data.is_uniform))
     else:
         eigenpairs = _eigenpairs(data.without_rows(), moments)
     quick, is_poor = _by_products(needed, moments, eigenpairs[0], eigenpairs[1], strength)

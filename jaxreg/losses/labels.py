@@ -37,7 +37,7 @@ class Labels(NamedTuple):
         return cls(xp.where(is_class, whole, 0).astype(np.int32), is_ignored, is_bad)
 
 
-def as_probabilities(labels: Any, classes: int) -> jax.Array:
+def as_probabilities(labels: Any, classes: int, dtype: Any = float) -> jax.Array:
     """A batch of class numbers, perhaps in a column, or of probabilities already."""
     labels = as_array(labels, "labels")
     if labels.ndim > 1 and labels.shape[-1] == classes:
@@ -50,7 +50,7 @@ def as_probabilities(labels: Any, classes: int) -> jax.Array:
     index, _, is_bad = Labels.of(
         labels[:, 0] if labels.shape[1:] == (1,) else labels, classes, None
     )
-    return jnp.where(is_bad[..., None], jnp.nan, jax.nn.one_hot(index, classes))
+    return jnp.where(is_bad[..., None], jnp.nan, jax.nn.one_hot(index, classes, dtype=dtype))
 
 
 def spreads_over_others(spread: str) -> bool:

@@ -4,10 +4,11 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxreg._core.arguments import count, nonnegative
 from jaxreg._core.data import as_pair
-from jaxreg._core.dtypes import cast_like, is_float, widen
+from jaxreg._core.dtypes import cast_like, is_float, wide_dtype, widen
 from jaxreg._core.keys import as_key, salted
 from jaxreg._core.sharding import take_rows
 from jaxreg._core.types import Key, Number, PyTree
@@ -39,7 +40,8 @@ def mixup(
     (inputs, targets), _ = as_pair(batch, "batch")
     alpha = nonnegative("alpha", alpha)
     if classes is not None:
-        targets = as_probabilities(targets, count("classes", classes, 2))
+        dtype = np.result_type(*map(wide_dtype, jax.tree.leaves(inputs)))
+        targets = as_probabilities(targets, count("classes", classes, 2), dtype)
     if not all(map(is_float, jax.tree.leaves(inputs))):
         raise ValueError(
             "mixup needs floating-point inputs: convert measurements and pixels to floats, "

@@ -135,7 +135,7 @@ def cross_entropy(
     is_impossible = jnp.any(~counts & (shares > 0), -1)
     losses = losses[..., 0] + jnp.where(is_impossible, jnp.inf, 0)
     if isinstance(targets, Labels):
-        losses *= jnp.where(targets.is_bad, jnp.nan, 1)
+        losses *= jnp.where(targets.is_bad, jnp.nan, losses.dtype.type(1))
     if per_example:
         return losses
     total = shares.sum() if isinstance(targets, Labels) else cast_like(losses.size, losses)

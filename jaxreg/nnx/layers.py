@@ -7,9 +7,10 @@ from flax import nnx
 
 from jaxreg import noise
 from jaxreg._core import arguments
+from jaxreg._core.arguments import as_axes
 from jaxreg._core.dtypes import widen
 from jaxreg._core.types import Number, PyTree
-from jaxreg.noise.multiplicative import SharedAxes, as_axes
+from jaxreg.noise.multiplicative import SharedAxes
 
 Rngs = nnx.Rngs | nnx.RngStream | None
 
@@ -79,7 +80,7 @@ class Dropout(_Noise):
     ) -> None:
         super().__init__(deterministic, rng_collection, rngs)
         self.rate = Hyperparameter(widen(self._check("rate", rate)))
-        self.shared_axes = as_axes(shared_axes)
+        self.shared_axes = as_axes("shared_axes", shared_axes)
 
     def _apply(self, key: jax.Array, inputs: PyTree) -> PyTree:
         return self._function(key, inputs, self.rate[...], shared_axes=self.shared_axes)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxreg._core.arguments import chance, decay_rate
+from jaxreg._core.arguments import as_axes, chance, decay_rate
 from jaxreg._core.data import as_arrays
 from jaxreg._core.display import is_traced
 from jaxreg._core.dtypes import cast_like, widen
@@ -64,13 +64,6 @@ def gaussian_dropout(
     return _apply(_scale, "gaussian dropout", key, tree, rate, shared_axes, where)
 
 
-def as_axes(shared_axes: Any) -> tuple[int, ...]:
-    axes = np.atleast_1d(shared_axes)
-    if axes.ndim != 1 or (axes.size and axes.dtype.kind not in "iu"):
-        raise ValueError(f"shared_axes must be an axis or a tuple of axes, got {shared_axes!r}")
-    return tuple(axes.tolist())
-
-
 def _apply(
     function: Callable[..., Arrays],
     salt: str,
@@ -80,7 +73,7 @@ def _apply(
     shared_axes: SharedAxes,
     where: Where,
 ) -> PyTree:
-    axes, selection = as_axes(shared_axes), as_selection(where)
+    axes, selection = as_axes("shared_axes", shared_axes), as_selection(where)
     if key is None:
         return tree
     leaves = Leaves.of(as_arrays(tree, "tree"))

@@ -1,7 +1,6 @@
 """What `group_axis=` means, and which leaves have groups."""
 
 import dataclasses
-import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -11,15 +10,6 @@ from jaxreg._core.leaves import Leaves, pick
 from jaxreg._core.selection import Selection, Where, as_selection
 
 GroupAxis: TypeAlias = int | Sequence[int]
-
-
-def as_axes(name: str, axis: Any) -> tuple[int, ...]:
-    try:
-        return tuple(map(operator.index, axis if isinstance(axis, list | tuple) else [axis]))
-    except TypeError:
-        raise ValueError(
-            f"{name} must be an int or a tuple of ints, and cannot be traced; got {axis!r}"
-        ) from None
 
 
 def require_axes(name: str, axes: tuple[int, ...], paths: list[str], ws: list[Any]) -> None:

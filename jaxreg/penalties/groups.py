@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxreg._core.arguments import fraction, limit
+from jaxreg._core.arguments import as_axes, fraction, limit
 from jaxreg._core.selection import Where
 from jaxreg._core.types import Number
 from jaxreg.penalties.euclidean import norm, secular_root, within_norms
-from jaxreg.penalties.grouping import GroupAxis, as_axes, grouped, other_axes, require_axes
+from jaxreg.penalties.grouping import GroupAxis, grouped, other_axes, require_axes
 from jaxreg.penalties.norms import l1
 from jaxreg.penalties.penalty import Penalty, single
 from jaxreg.penalties.settings import Setting, require_order, setting, shares

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg._core.arguments import as_axes
 from jaxreg._core.data import as_arrays
 from jaxreg._core.display import aligned, is_traced, show
 from jaxreg._core.dtypes import widen
@@ -16,7 +17,7 @@ from jaxreg._core.leaves import Leaves, Place, is_equinox_module, pick
 from jaxreg._core.selection import Where, as_selection
 from jaxreg._core.types import PyTree
 from jaxreg.penalties.euclidean import norm
-from jaxreg.penalties.grouping import GroupAxis, as_axes, is_matrix, other_axes, require_axes
+from jaxreg.penalties.grouping import GroupAxis, is_matrix, other_axes, require_axes
 from jaxreg.penalties.penalty import Penalty, masks
 from jaxreg.penalties.zeros import fraction_of_zeros
 

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg._core.arguments import as_axes
 from jaxreg._core.chunks import mean_in_chunks
 from jaxreg._core.selection import Where
 from jaxreg._core.sharding import replicated, sharded_like
 from jaxreg.penalties.euclidean import norm
-from jaxreg.penalties.grouping import GroupAxis, as_axes, grouped, require_axes
+from jaxreg.penalties.grouping import GroupAxis, grouped, require_axes
 from jaxreg.penalties.norms import absolute
 from jaxreg.penalties.penalty import Penalty, single
 from jaxreg.penalties.settings import Setting, setting

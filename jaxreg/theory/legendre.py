@@ -82,8 +82,9 @@ def overfitting(
     numbers = [examples, nonnegative_array("variance", variance), degree]
     numbers.append(nonnegative_array("strength", strength))
     source = stream(key, "overfitting")
-    formula = functools.partial(_experiment, source, shapes, terms)
-    return formula(*numbers) if is_traced(source) else evaluated(formula, given, *numbers)
+    if is_traced(source):  # Then the results are too, so they cannot become NumPy arrays.
+        numbers[0] = taint(numbers[0], source[0].astype(float))
+    return evaluated(functools.partial(_experiment, source, shapes, terms), given, *numbers)
 
 
 def _bounded(name: str, value: Any, least: int, most: int | None) -> tuple[Any, int]:

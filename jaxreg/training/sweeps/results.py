@@ -54,12 +54,17 @@ class SweepResult:
         """Over repeats and folds. Folds count by their size, so that each example counts once."""
         return np.average(self._values(name).mean(2), 1, self.fold_sizes or None)
 
+    @property
+    def has_stderr(self) -> bool:
+        """Whether there are several folds or repeats."""
+        return self._runs != (1, 1)
+
     def stderr(self, name: str = "") -> np.ndarray:
         """Of `mean`: across the folds if there are several, or else across the repeats."""
         values = self._values(name)
-        draws = values.mean(2) if values.shape[1] > 1 else values[:, 0]
-        if draws.shape[1] == 1:
+        if not self.has_stderr:
             raise ValueError("a standard error needs several folds or repeats")
+        draws = values.mean(2) if values.shape[1] > 1 else values[:, 0]
         with np.errstate(invalid="ignore"):
             return draws.std(1, ddof=1) / draws.shape[1] ** 0.5
 
@@ -121,7 +126,9 @@ class SweepResult:
             )
         return scalars[name].astype(np.float64)
 
-    def _settings(self) -> dict[str, np.ndarray]:
+    def settings(self) -> dict[str, np.ndarray]:
+        """The scalar hyperparameters by name, with text for static ones that are not numbers."""
+
         def shown(x: Any) -> Any:
             if not is_static(x):
                 return x
@@ -133,18 +140,18 @@ class SweepResult:
         )
 
     def _simplicity(self, simplest: str) -> np.ndarray:
-        settings = {name: x for name, x in self._settings().items() if x.dtype.kind != "U"}
+        settings = {name: x for name, x in self.settings().items() if x.dtype.kind != "U"}
         if simplest.removeprefix("-") not in settings:
             raise ValueError(f"simplest must be one of {list(settings)}, or that after a '-'")
         return settings[simplest.removeprefix("-")] * (-1.0 if simplest.startswith("-") else 1.0)
 
     def _columns(self) -> list[tuple[str, np.ndarray]]:
-        columns = list(self._settings().items())
+        columns = list(self.settings().items())
         columns += [] if self.steps is None else [("trained", self.steps)]
         for name, values in _scalars(self.outputs, (len(self.diverged), *self._runs)).items():
             if name == "diverged":
                 continue
-            if self._runs == (1, 1):
+            if not self.has_stderr:
                 columns.append((name, values.ravel()))
             else:
                 columns += [

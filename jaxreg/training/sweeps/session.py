@@ -30,6 +30,7 @@ from jaxreg.training.sweeps.storage import Folder, digest
 
 # A save takes up to a tenth of a second, so automatic chunks that are quicker are saved together.
 SECONDS_BETWEEN_SAVES = 5.0
+SECONDS_WITHOUT_A_BAR = 3.0
 
 
 class Options(NamedTuple):
@@ -150,7 +151,12 @@ class Session:
         quiet = not shows or jax.process_index() > 0
         try:
             with tqdm(
-                total=total, desc="sweep", bar_format=layout, leave=False, disable=quiet
+                total=total,
+                desc="sweep",
+                bar_format=layout,
+                leave=False,
+                disable=quiet,
+                delay=0 if self.options.progress else SECONDS_WITHOUT_A_BAR,
             ) as self._bar:
                 work()
         except KeyboardInterrupt:

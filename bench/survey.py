@@ -1,0 +1,60 @@
+"""Time every public function through each interface, beside the least work of its kind.
+
+Run it with `python -m bench.survey [name ...]`. Optimizers and links are timed in their chains.
+"""
+
+import statistics
+import sys
+
+import jax
+import jax.numpy as jnp
+
+import jaxreg
+from bench.catalogue import CATALOGUE, FLOORS, inputs_for
+from bench.harness import times_for
+
+SIZES = {"small": (45, 19, 27), "large": (1100, 700, 1300)}
+LANES = 4
+NUMBERS = jnp.linspace(0.1, 0.2, LANES)
+
+
+def milliseconds(call):
+    jax.block_until_ready(call())
+    return 1e3 * statistics.median(times_for(call, 0.12))
+
+
+def timed(call, inputs):
+    """Eagerly, under jit, and for each lane of a vmap and of a sweep."""
+    one, lanes = jax.jit(call), jax.jit(jax.vmap(call, (0, None)))
+
+    def run(hyper, key, inputs):
+        return sum(jnp.sum(x, dtype=float) for x in jax.tree.leaves(call(hyper, inputs)))
+
+    def sweep():
+        return jaxreg.sweep(run, NUMBERS, key=0, args=(inputs,), progress=False).outputs
+
+    return [
+        milliseconds(lambda: call(0.1, inputs)),
+        milliseconds(lambda: one(0.1, inputs)),
+        milliseconds(lambda: lanes(NUMBERS, inputs)) / LANES,
+        milliseconds(sweep) / LANES,
+    ]
+
+
+def main(names):
+    for size, shape in SIZES.items():
+        inputs, floors = inputs_for(*shape), {}
+        print(f"\n{size} {shape}, in ms: eager, jit, vmap and sweep per lane; jit over its floor")
+        for name in names or CATALOGUE:
+            call, floor = CATALOGUE[name]
+            if floor not in floors:
+                floors[floor] = timed(FLOORS[floor], inputs)
+                print(f"{f'({floor})':34}", *(f"{x:9.3f}" for x in floors[floor]))
+            times = timed(call, inputs)
+            print(
+                f"{name:34}", *(f"{x:9.3f}" for x in times), f"{times[1] / floors[floor][1]:8.1f}x"
+            )
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

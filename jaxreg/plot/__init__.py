@@ -1,0 +1,18 @@
+"""Figures of paths, sweeps, training runs and checks. They need the `plot` extra, for matplotlib.
+
+Each function draws on the axes `ax`, or on new ones, and returns them.
+"""
+
+from jaxreg.plot.paths import coefficient_path
+from jaxreg.plot.reports import check
+from jaxreg.plot.runs import learning_curve
+from jaxreg.plot.sweeps import heat_map, sparsity_curve, validation_curve
+
+__all__ = [
+    "check",
+    "coefficient_path",
+    "heat_map",
+    "learning_curve",
+    "sparsity_curve",
+    "validation_curve",
+]
