@@ -3,8 +3,8 @@
 Run it with `python -m bench.survey [name ...]`. Optimizers and links are timed in their chains.
 """
 
+import argparse
 import statistics
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ import jaxreg
 from bench.catalogue import CATALOGUE, FLOORS, inputs_for
 from bench.harness import times_for
 
-SIZES = {"small": (45, 19, 27), "large": (1100, 700, 1300)}
+SIZES = {"small": (45, 19, 27), "large": (900, 650, 1100)}
 LANES = 4
 NUMBERS = jnp.linspace(0.1, 0.2, LANES)
 
@@ -41,11 +41,16 @@ def timed(call, inputs):
     ]
 
 
-def main(names):
-    for size, shape in SIZES.items():
+def main():
+    parser = argparse.ArgumentParser(prog="python -m bench.survey")
+    parser.add_argument("names", nargs="*", metavar="name", default=CATALOGUE)
+    parser.add_argument("--size", choices=SIZES)
+    options = parser.parse_args()
+    for size in [options.size] if options.size else SIZES:
+        shape = SIZES[size]
         inputs, floors = inputs_for(*shape), {}
         print(f"\n{size} {shape}, in ms: eager, jit, vmap and sweep per lane; jit over its floor")
-        for name in names or CATALOGUE:
+        for name in options.names:
             call, floor = CATALOGUE[name]
             if floor not in floors:
                 floors[floor] = timed(FLOORS[floor], inputs)
@@ -57,4 +62,4 @@ def main(names):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

@@ -53,22 +53,14 @@ def run(hyper, key, train, val):
     }
 
 
-def plot(results, path):
-    figure = Figure(figsize=(6, 3.6), layout="constrained")
-    axes = figure.subplots()
-    for eta in JACOBIAN_STRENGTHS:
-        rows = results.hyperparams["eta"] == eta
-        sparsity, score = (100 * results.outputs[name][rows] for name in ("sparsity", "accuracy"))
-        axes.plot(sparsity, score, marker="o", markersize=4, label=f"η = {eta:g}")
-    axes.set(
-        title="Digits: L1 from 0 to 0.01, by Jacobian penalty η",
-        xlabel="weights exactly zero (%)",
-        ylabel="validation accuracy (%)",
-    )
-    axes.grid(alpha=0.3)
-    axes.legend()
+def save_figure(results, path):
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    left, right = figure.subplots(1, 2, width_ratios=(4, 3))
+    jaxreg.plot.heat_map(results, "accuracy", x="l1", y="eta", mode="max", ax=left)
+    jaxreg.plot.sparsity_curve(results, "accuracy", by="eta", ax=right)
+    figure.suptitle("Digits: validation accuracy under L1 and the Jacobian penalty eta")
     path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=130)
+    figure.savefig(path, dpi=100)
 
 
 def main(figure_path):
@@ -84,7 +76,7 @@ def main(figure_path):
 
     best = results.best("accuracy", mode="max")
     print(f"Best: {best}")
-    plot(results, figure_path)
+    save_figure(results, figure_path)
     print(f"Saved {figure_path}\n")
 
     winner = best.outputs["params"]

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg._core.branching import either
+from jaxreg._core.factorizations import unbatched
 from jaxreg._core.packing import opaque
 
 
@@ -129,6 +130,7 @@ def leading(scores: jax.Array, count: int) -> jax.Array:
     return jax.lax.top_k(scores.astype(jnp.float32), count)[1]
 
 
+@unbatched
 def _solve_positive(matrix: jax.Array, target: jax.Array) -> jax.Array:
     factor = jax.lax.linalg.cholesky(matrix.T, symmetrize_input=False)
     return jax.scipy.linalg.cho_solve((factor, True), target)

@@ -133,7 +133,7 @@ def cross_entropy(
     losses += jnp.where(is_ignored, 0, on_each) * (rows.weight * rows.log_total - rows.depth)
 
     is_impossible = jnp.any(~counts & (shares > 0), -1)
-    losses = losses[..., 0] + jnp.where(is_impossible, jnp.inf, 0)
+    losses = losses[..., 0] + jnp.where(is_impossible, jnp.inf, losses.dtype.type(0))
     if isinstance(targets, Labels):
         losses *= jnp.where(targets.is_bad, jnp.nan, losses.dtype.type(1))
     if per_example:

@@ -120,7 +120,7 @@ class Session:
                 rows=rows,
                 most=self._most,
                 limit=limit,
-                threads=threads,
+                threads=1 if group.kernel.factorizes else threads,
             )
             group.results = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), each)
         return True

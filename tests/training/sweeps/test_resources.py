@@ -108,6 +108,7 @@ def test_the_bar_shows_only_when_asked_or_watched(capsys, monkeypatch):
     search(progress=True)
     assert "left" in capsys.readouterr().err
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    monkeypatch.setattr(session, "SECONDS_WITHOUT_A_BAR", 0)
     search(halves=True)
     assert "left" in capsys.readouterr().err
 
@@ -131,3 +132,13 @@ def test_on_an_accelerator_chunks_grow_into_the_memory(chunks, monkeypatch):
     values, x = np.arange(1000.0), np.linspace(0, 1, 1000)
     assert_close(jaxreg.sweep(sort, values, key=0, args=(x,), memory_limit=1e6).outputs, values)
     assert 4e5 < needed(chunks[0]) <= 1e6
+
+
+def test_a_run_that_factorizes_gets_one_thread(chunks, monkeypatch, on_cpu):
+    def run(hyper, key):
+        return jnp.linalg.cholesky(hyper * jnp.eye(3))[0, 0]
+
+    monkeypatch.setattr(session, "mesh_for", lambda *_: None)
+    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    assert jaxreg.sweep(run, [4.0, 9.0], key=0).outputs.tolist() == [2, 3]
+    assert chunks[0].threads == 1
