@@ -13,6 +13,7 @@ from jaxreg._core.display import is_traced
 from jaxreg._core.dtypes import is_float
 from jaxreg._core.precision import in_precision_of
 from jaxreg._core.types import PyTree
+from jaxreg.linear.results import with_names
 
 Result = TypeVar("Result")
 NO_TARGETS = object()
@@ -77,7 +78,7 @@ def solved(
     names: tuple[str, str] = ("X", "y"),
 ) -> Result:
     """`solve(data, *numbers)`: in float64 and as NumPy, unless X or a tracer comes from JAX."""
-    X, given = as_matrix(X, "X"), y
+    table, X, given = X, as_matrix(X, "X"), y
     y = np.zeros((len(X), 1)) if y is NO_TARGETS else as_matrix(y, "y")
     if len(X) != len(y):
         raise ValueError(
@@ -91,7 +92,8 @@ def solved(
         is_narrow = isinstance(X, jax.Array) and is_float(X) and X.dtype != data.X.dtype
         return result.narrowed(X.dtype) if is_narrow and hasattr(result, "narrowed") else result
 
-    return in_precision_of(X, run, _checked(X, y, fit_intercept, **weighting), *numbers)
+    data = _checked(X, y, fit_intercept, **weighting)
+    return with_names(in_precision_of(X, run, data, *numbers), table)
 
 
 def _checked(

@@ -1,5 +1,6 @@
 """Elastic-net paths: a few strengths at a time, each block starting where the last ones point."""
 
+import functools
 from typing import Any
 
 import jax
@@ -27,9 +28,14 @@ def lanes_of(data: Data, moments: Moments, l1: jax.Array, l2: jax.Array) -> Lane
     )
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnums=5)
 def solve_path(
-    data: Data, moments: Moments, strength: jax.Array, l1_ratio: jax.Array, tol: jax.Array
+    data: Data,
+    moments: Moments,
+    strength: jax.Array,
+    l1_ratio: jax.Array,
+    tol: jax.Array,
+    is_brief: bool,
 ) -> tuple[jax.Array, jax.Array]:
     """Coefficients as (strengths, targets, features) and their gaps, without derivatives.
 
@@ -52,7 +58,7 @@ def solve_path(
         def block(last: Any, l1: jax.Array) -> tuple[Any, Any]:
             lanes = lanes_of(data, own, l1, jnp.where(l1 < skipped, l1 * l2_ratio, 0))
             start, pull = (x.reshape(-1, features) for x in _extrapolated(last, l1))
-            w, pull = solve_lanes(lanes, start, pull, tol)
+            w, pull = solve_lanes(lanes, start, pull, tol, is_brief)
             found = (w.reshape(shape), pull.reshape(shape), l1)
             last = [jnp.concatenate(pair)[-2:] for pair in zip(last, found, strict=True)]
             return last, (found[0], lanes.gap(w, pull).reshape(shape[:2]))

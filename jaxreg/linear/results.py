@@ -21,15 +21,21 @@ class Model:
     """Coefficients for which the prediction is `X @ coef + intercept`.
 
     `coef` is (features,) or, with several targets, (features, targets). A path puts its axis first.
+    `names` are the columns of X, if that was a table.
     """
 
     coef: Any
     intercept: Any
     converged: Any
     has_targets: bool = dataclasses.field(metadata={"static": True})
+    names: tuple[Any, ...] | None = dataclasses.field(metadata={"static": True})
 
     def predict(self, X: Any) -> Any:
-        """For rows of features, or for one row. A path's axis comes first."""
+        """For rows of features, or for one row. A path's axis comes first.
+
+        If the fit was to a table, a table's columns are matched by name.
+        """
+        X = _in_order(X, self.names)
         X, features = as_array(X, "X"), self.coef.shape[-1 - self.has_targets]
         X = X[:, None] if X.ndim == 1 and features == 1 else X
         if X.ndim not in (1, 2) or X.shape[-1] != features:
@@ -95,8 +101,39 @@ class Fit(Model):
 def fields_of(coef: jax.Array, intercept: jax.Array) -> dict[str, Any]:
     """Those of a `Model`, from the solvers' layout (..., targets, features)."""
     if coef.shape[-2] == 1:
-        return {"coef": coef[..., 0, :], "intercept": intercept[..., 0], "has_targets": False}
-    return {"coef": jnp.swapaxes(coef, -1, -2), "intercept": intercept, "has_targets": True}
+        return {
+            "coef": coef[..., 0, :],
+            "intercept": intercept[..., 0],
+            "has_targets": False,
+            "names": None,
+        }
+    return {
+        "coef": jnp.swapaxes(coef, -1, -2),
+        "intercept": intercept,
+        "has_targets": True,
+        "names": None,
+    }
+
+
+def with_names(result: Any, X: Any) -> Any:
+    """Give the models in `result` the names of a table's columns, if those tell them apart."""
+    names = tuple(getattr(X, "columns", ()))
+    if not names or len(set(names)) < len(names):
+        return result
+
+    def named(node: Any) -> Any:
+        return dataclasses.replace(node, names=names) if isinstance(node, Model) else node
+
+    return jax.tree.map(named, result, is_leaf=lambda node: isinstance(node, Model))
+
+
+def _in_order(X: Any, names: tuple[Any, ...] | None) -> Any:
+    labels = getattr(X, "columns", X.keys() if hasattr(X, "keys") else None)  # A table, or its row.
+    if names is None or labels is None or len(names) == np.ndim(X) == 1:
+        return X
+    if missing := [name for name in names if name not in labels]:
+        raise ValueError(f"X lacks the columns {missing}; to go by position, pass an array")
+    return X[list(names)]
 
 
 def shaped_like(numbers: Any, path: Any) -> Any:

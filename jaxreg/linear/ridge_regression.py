@@ -11,10 +11,13 @@ from jaxreg._core.arguments import limit_vector, nonnegative_vector, taint, with
 from jaxreg._core.display import is_traced
 from jaxreg.linear.curvature import Gram
 from jaxreg.linear.data import NO_TARGETS, Data, Weighting, solved
+from jaxreg.linear.direct import direct_ridge
 from jaxreg.linear.implicit import implicit_strength, implicitly
 from jaxreg.linear.moments import Moments, moments_of
 from jaxreg.linear.results import Fit, fields_of, shaped_like
 from jaxreg.linear.spectrum import Spectrum, spectrum_of
+
+_DIRECT_FROM = 50  # Fewer eigenvectors cost next to nothing.
 
 
 def ridge(
@@ -30,8 +33,13 @@ def ridge(
 
     def solve(data: Data, strength: Any) -> Fit:
         moments = moments_of(data, data.is_tall)
-        spectrum = spectrum_of(data, moments, strength)
-        return ridge_fit(data.without_rows(), moments, spectrum, strength)
+        if data.is_on_host and not is_traced((moments, strength)) and data.X.dtype == np.float64:
+            is_single = strength.size == 1 and strength > 0 and min(data.X.shape) >= _DIRECT_FROM
+            if is_single and (coef := direct_ridge(data, moments, strength.item())) is not None:
+                return _as_fit(moments, coef[None], strength)
+        return ridge_fit(
+            data.without_rows(), moments, spectrum_of(data, moments, strength), strength
+        )
 
     return solved(
         solve, X, y, (nonnegative_vector("strength", strength),), fit_intercept, weighting
@@ -135,9 +143,12 @@ def kept_fractions(spectrum: Spectrum, strength: jax.Array) -> jax.Array:
 
 @jax.jit
 def ridge_fit(data: Data, moments: Moments, spectrum: Spectrum, strength: jax.Array) -> Fit:
-    path = strength.reshape(-1)
-    coef = ridge_coef(data, moments, spectrum, path)
-    intercept = moments.intercept(coef)
+    return _as_fit(moments, ridge_coef(data, moments, spectrum, strength.reshape(-1)), strength)
+
+
+@jax.jit
+def _as_fit(moments: Moments, coef: jax.Array, strength: jax.Array) -> Fit:
+    path, intercept = strength.reshape(-1), moments.intercept(coef)
     is_finite = jnp.isfinite(intercept).all(1)
     gap = jnp.where(is_finite, 0, jnp.nan).astype(path.dtype)
     fit = Fit(**fields_of(coef, intercept), converged=is_finite, strength=path, gap=gap)

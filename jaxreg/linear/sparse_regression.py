@@ -19,6 +19,7 @@ from jaxreg.linear.moments import Moments, moments_of
 from jaxreg.linear.paths import differentiable, solve_path
 from jaxreg.linear.results import Fit, fields_of, shaped_like, warn_unless
 from jaxreg.linear.spectrum import spectrum_of
+from jaxreg.linear.working_sets import FEW_ROWS
 
 ADVICE = (
     "see .gap and .converged. Either tol is below what rounding allows, or the columns are too "
@@ -142,7 +143,12 @@ def sparse_fit(data: Data, moments: Moments, strength: Any, l1_ratio: Any, tol: 
 def sparse_solutions(data: Data, moments: Moments, path: Any, l1_ratio: Any, tol: Any) -> Any:
     """As `solve_path`, and by ridge where there is no L1 part."""
     data, moments, path, l1_ratio, tol = frozen((data, moments, path, l1_ratio, tol))
-    found = solve_path(data.without_rows(), moments, path, l1_ratio, tol)
+    given = data.without_rows(), moments, path, l1_ratio, tol
+    (rows, features), targets = data.X.shape, data.y.shape[1]
+    is_brief = not is_traced(given) and l1_ratio == targets == 1 and rows <= FEW_ROWS < features / 2
+    found = solve_path(*given, bool(is_brief))
+    if is_brief and np.isnan(found[1]).any():
+        found = solve_path(*given, False)
     lacks_l1 = path * l1_ratio == 0
 
     def with_ridge() -> Any:

@@ -19,6 +19,8 @@ from jaxreg.linear.refinement import precise_pull
 
 # Below this many multiplications the stable route costs less than a second compilation.
 _SMALL = 2**19
+# Of a route that squares the condition number.
+MOST_ERROR = {"float64": 1e-11, "float32": 1e-4}
 
 
 class Spectrum(NamedTuple):
@@ -66,14 +68,19 @@ def spectrum_of(data: Data, moments: Moments, strength: Any, with_left: bool = F
     needed = data if with_left and data.is_tall else dataclasses.replace(data, X=None)
     if data.is_on_host and not is_traced(moments):
         # With one library's threads: those of another would wait for them to stop spinning.
-        host = jax.tree.map(np.asarray, (moments.curvature, _units(data.without_rows(), moments)))
-        eigenpairs = np.linalg.eigh(_products(host[0], host[1], data.is_uniform))
+        eigenpairs = np.linalg.eigh(host_products(data, moments)[0])
     else:
         eigenpairs = _eigenpairs(data.without_rows(), moments)
     quick, is_poor = _by_products(needed, moments, eigenpairs[0], eigenpairs[1], strength)
     basis = None if data.is_tall else moments.curvature[0]  # Returned by jit, it would be copied.
     quick = quick._replace(basis=basis, left=quick.left if with_left else None)
     return either(is_poor, lambda: _by_qr(data, moments, with_left), lambda: quick)
+
+
+def host_products(data: Data, moments: Moments) -> tuple[np.ndarray, np.ndarray]:
+    """The smaller of AᵀA and AAᵀ, and the `units`."""
+    units = np.asarray(_units(data.without_rows(), moments))
+    return _products(jax.tree.map(np.asarray, moments.curvature), units, data.is_uniform), units
 
 
 @jax.jit
@@ -115,7 +122,7 @@ def _by_products(
         left, right = vectors, divided.T
         projections = centred(data.y, data.weights, data.fit_intercept)[1].T @ left
     spectrum = Spectrum(squares, is_kept, left, right, None, projections, units, 16 * noise)
-    return spectrum, ~(error <= (1e-11 if units.dtype == jnp.float64 else 1e-4))
+    return spectrum, ~(error <= MOST_ERROR[units.dtype.name])
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -20,6 +20,8 @@ _SIZES = (124, 252, 1024, 4096, 16384)
 _EASING = 4
 _MOST_ROUNDS, _MOST_IDLE_ROUNDS = 200, 3
 LANES = 5
+# A lasso keeps no more features than there are rows, so this many hardly need a third size.
+FEW_ROWS = 200
 
 
 class _State(NamedTuple):
@@ -33,8 +35,13 @@ class _State(NamedTuple):
     idle_rounds: Array
 
 
-def solve_lanes(lanes: Lanes, start: Array, pull: Array, tol: Array) -> tuple[Array, Array]:
-    """The solutions and their pulls. The `pull` at the start may be a guess."""
+def solve_lanes(
+    lanes: Lanes, start: Array, pull: Array, tol: Array, is_brief: bool = False
+) -> tuple[Array, Array]:
+    """The solutions and their pulls. The `pull` at the start may be a guess.
+
+    `is_brief` compiles the small working sets only, and gives NaN pulls if those do not do.
+    """
     features = start.shape[1]
     bound = lanes.bound()
     is_empty = jnp.all(jnp.abs(lanes.products) <= bound, 1, keepdims=True)
@@ -71,9 +78,10 @@ def solve_lanes(lanes: Lanes, start: Array, pull: Array, tol: Array) -> tuple[Ar
     boost = jnp.fmax(excess / _EASING, 1)
     state = _State(*ranked(start, pull, boost), jnp.array(True), jnp.int32(0), jnp.int32(0))
     # One loop after another, since under vmap a switch would run every size in every round.
-    for size in [*(size for size in _SIZES if size <= 0.6 * features), features]:
+    sizes = [*(size for size in _SIZES if size <= 0.6 * features), features]
+    for size in sizes[:2] if is_brief else sizes:
         state = jax.lax.while_loop(partial(goes_on, size), partial(one_round, size), state)
-    return state.w, state.pull
+    return state.w, jnp.where(is_brief & state.is_open, jnp.nan, state.pull)
 
 
 def _solve(lanes: Lanes, start: Array, tol: Array) -> Array:

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxreg._core.data import as_arrays
 from jaxreg._core.dtypes import total
 from jaxreg._core.leaves import Leaves
+from jaxreg._core.reductions import sums
 from jaxreg._core.selection import Where, as_selection
 from jaxreg._core.types import PyTree
 
@@ -23,6 +24,7 @@ def sparsity(params: PyTree, *, where: Where = None) -> jax.Array:
 @jax.jit
 def fraction_of_zeros(arrays: list[jax.Array]) -> jax.Array:
     # Counted in integers: a float32 sum of ones stops growing at 2²⁴.
-    zeros = [jnp.where(jnp.isnan(w).any(), jnp.nan, jnp.count_nonzero(w == 0)) for w in arrays]
+    counts = [sums([[(w == 0).astype(int), jnp.isnan(w).astype(int)]], None) for w in arrays]
+    zeros = [jnp.where(lost > 0, jnp.nan, count) for count, lost in counts]
     # Hidden from XLA, which would multiply by a rounded reciprocal and could exceed 1.
     return total(zeros) / jax.lax.optimization_barrier(float(sum(w.size for w in arrays)))

@@ -19,7 +19,7 @@ def coefficient_path(
     target: int | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Each coefficient against the strength. The ten that grow largest have colours and `names`.
+    """Each coefficient against the strength. The ten that grow largest have colours and names.
 
     A validated path has its best strength marked. With several targets, `target` picks one.
     """
@@ -31,6 +31,7 @@ def coefficient_path(
     order = np.argsort(fits.strength)
     strength = np.asarray(fits.strength)[order]
     coef = np.asarray(fits.coef[..., target] if fits.has_targets else fits.coef, float)[order]
+    names = fits.names if names is None else names
     labels = [f"feature {i}" for i in range(coef.shape[1])] if names is None else list(names)
     if len(labels) != coef.shape[1]:
         raise ValueError(f"names has {len(labels)} entries for {coef.shape[1]} features")

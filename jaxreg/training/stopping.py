@@ -1,7 +1,8 @@
 """Early stopping as a pure state machine."""
 
 import dataclasses
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -63,24 +64,33 @@ class EarlyStopping:
         """Take in one evaluation. `step` labels it, and defaults to its index, from 0."""
         if jnp.size(metric) != 1:
             raise ValueError(f"the metric must be a scalar, got shape {jnp.shape(metric)}")
-        metric = cast_like(metric, state.best_metric).reshape(())
-        patience = cast_like(self.patience, metric)
-        margin = cast_like(self.min_delta, metric)
-        metric = taint(metric, jnp.minimum(patience, 1) + margin)
-        better = ~state.has_best | (self.sign * metric + margin < self.sign * state.best_metric)
-        improved = jnp.isfinite(metric) & better & ~state.should_stop
-        # The first evaluation has nothing to improve on, so even a NaN costs no patience.
-        since_best = jnp.where(improved | (state.evaluations == 0), 0, state.since_best + 1)
-        label = cast_like(state.evaluations if step is None else step, state.best_step)
-        run_out = cast_like(since_best, patience) >= jnp.maximum(patience, 1)
-        return EarlyStoppingState(
-            should_stop=state.should_stop | run_out,
-            best_params=choose(improved, as_arrays(params, "params"), state.best_params),
-            best_metric=jnp.where(improved, metric, state.best_metric),
-            best_step=jnp.where(improved, label, state.best_step),
-            evaluations=state.evaluations + 1,
-            since_best=since_best,
-        )
+        given = Packed.of((state, as_arrays(params, "params")))
+        return _updated(self.sign, self.patience, self.min_delta, given, metric, step).unpack()
+
+
+@functools.partial(jax.jit, inline=True)
+def _updated(
+    sign: Number, patience: Number, margin: Number, given: Packed, metric: Number, step: Any
+) -> Packed:
+    state, params = given.unpack()
+    metric = cast_like(metric, state.best_metric).reshape(())
+    sign, patience, margin = (cast_like(x, metric) for x in (sign, patience, margin))
+    metric = taint(metric, jnp.minimum(patience, 1) + margin)
+    better = ~state.has_best | (sign * metric + margin < sign * state.best_metric)
+    improved = jnp.isfinite(metric) & better & ~state.should_stop
+    # The first evaluation has nothing to improve on, so even a NaN costs no patience.
+    since_best = jnp.where(improved | (state.evaluations == 0), 0, state.since_best + 1)
+    label = cast_like(state.evaluations if step is None else step, state.best_step)
+    run_out = cast_like(since_best, patience) >= jnp.maximum(patience, 1)
+    after = EarlyStoppingState(
+        should_stop=state.should_stop | run_out,
+        best_params=choose(improved, params, state.best_params),
+        best_metric=jnp.where(improved, metric, state.best_metric),
+        best_step=jnp.where(improved, label, state.best_step),
+        evaluations=state.evaluations + 1,
+        since_best=since_best,
+    )
+    return Packed.of(after)
 
 
 def early_stopping(patience: Number, *, mode: Mode = "min", min_delta: Number = 0) -> EarlyStopping:

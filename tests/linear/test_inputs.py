@@ -135,3 +135,14 @@ def test_in_a_sweep():
     best = jaxreg.sweep(run, grid, key=0, args=((X[:30], y[:30]), (X[30:], y[30:]))).best("error")
     truth = linear.elastic_net(X[:30], y[:30], 0.01, best.hyperparams["ratio"])
     assert_close(best.outputs["fit"].coef, truth.coef, 1e-4)
+
+
+@every_solver
+def test_a_table_is_predicted_by_the_names_of_its_columns(solver):
+    table = pd.DataFrame(X, columns=list("abcdefgh"))
+    fit, shuffled = solver(table, y, 0.1), table[list("hgfedcba")].assign(note="unused")
+    assert fit.names == tuple("abcdefgh")
+    assert_close(fit.predict(shuffled), fit.predict(X), 1e-12)
+    assert_close(fit.predict(shuffled.iloc[3]), fit.predict(X[3]), 1e-12)
+    with pytest.raises(ValueError, match=r"lacks the columns \['c'\]"):
+        fit.predict(table.rename(columns={"c": "C"}))

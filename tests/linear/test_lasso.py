@@ -198,3 +198,12 @@ def test_sparse_coding_equals_scikit_learn(atoms):
     assert_close(linear.sparse_code(dictionary, signals[7], 0.3).codes, coding.codes[7], 1e-5)
     with pytest.raises(ValueError, match=rf"\({atoms}, 16\).*\(16, 131\)"):
         linear.sparse_code(dictionary, signals.T, 0.3)
+
+
+def test_more_features_in_use_than_there_are_rows():
+    X, y = regression(40, 10)
+    wide, truth = linear.lasso(np.tile(X, 70), y, 0.01), linear.lasso(X, y, 0.01)
+    assert wide.converged
+    assert_close(wide.coef.reshape(70, 10).sum(0), truth.coef)
+    free = linear.lasso(np.tile(X, 70), y, 0.01, penalty_weights=np.arange(700) >= 400)
+    assert_close(free.predict(np.tile(X, 70)), linear.ridge(X, y, 0).predict(X))

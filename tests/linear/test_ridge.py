@@ -157,3 +157,13 @@ def test_each_lane_of_a_vmap_gets_a_stable_factorization(float64):
     nearly[:, 1] = X[:, 0] + 1e-7 * X[:, 1]
     found = jax.vmap(lambda X: linear.ridge(X, y, 0).coef)(jnp.stack([X, nearly]))
     assert_close(list(found), [ridge_by_lstsq(each, y, 0)[0] for each in (X, nearly)], 1e-6)
+
+
+@pytest.mark.parametrize("shape", [(200, 60), (60, 200)])
+def test_a_single_strength_equals_its_point_of_a_path(shape):
+    X, y = regression(*shape, targets=2)
+    X[:, 0], X[:, 1] = 0, X[:, 2]
+    options = {"sample_weight": positive(shape[0]), "penalty_weights": positive(shape[1])}
+    for point in linear.ridge(X, y, [1e-300, 1e-12, 1e-3, 1e3], **options):
+        fit = linear.ridge(X, y, point.strength, **options)
+        assert_close((fit.coef, fit.intercept), (point.coef, point.intercept), 1e-9)

@@ -25,7 +25,7 @@ from jaxreg.training.sweeps.devices import agreed, fetched, in_order, mesh_for, 
 from jaxreg.training.sweeps.kernel import AXIS, Kernel, Lane, Shared
 from jaxreg.training.sweeps.results import SweepInterrupted, SweepResult
 from jaxreg.training.sweeps.settings import as_table, groups_of, is_static, rows_of, sealed
-from jaxreg.training.sweeps.stacking import joined
+from jaxreg.training.sweeps.stacking import assembled
 from jaxreg.training.sweeps.storage import Folder, digest
 
 # A save takes up to a tenth of a second, so automatic chunks that are quicker are saved together.
@@ -198,22 +198,11 @@ class Session:
 
     def result(self, rows: np.ndarray | None = None, **fields: Any) -> SweepResult:
         """Of some configurations; by default, of those that have finished."""
-        parts, places = [], []
-        width = sum(len(each.repeat) for each in self._shared.replicates)
-        for group in self.groups:
-            start = 0
-            for outputs, diverged in group.results:
-                flat = jax.tree.map(_merged_runs, (outputs, diverged))
-                parts.append((flat[0].unpack(), flat[1]))
-                places.append(
-                    (group.members[:, None] * width + start + np.arange(diverged.shape[1])).ravel()
-                )
-                start += diverged.shape[1]
         folds, rows = self.options.folds, np.flatnonzero(self.finished) if rows is None else rows
         axes = [len(folds)] if folds else []
         axes += [self._lane.repeats] * (self.options.repeats is not None)
-        order = np.argsort(np.concatenate(places)).reshape(self.size, *axes)[rows]
-        outputs, diverged = joined(parts, list(map(len, places)), order)
+        groups = [(group.members, group.results) for group in self.groups]
+        outputs, diverged = assembled(groups, (self.size, *axes), rows)
         return SweepResult(
             self.table if len(rows) == self.size else rows_of(self.table, rows),
             as_typed_keys(outputs),
@@ -293,10 +282,6 @@ class Session:
             "outputs": digest(outputs),
             "tag": str(self.options.tag),
         }
-
-
-def _merged_runs(x: Any) -> Any:
-    return x.reshape(x.shape[0] * x.shape[1], *x.shape[2:])
 
 
 @compiled

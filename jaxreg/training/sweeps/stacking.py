@@ -1,5 +1,6 @@
 """Joining the outputs of groups whose shapes or structures may differ."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,30 @@ from jaxreg._core.types import PyTree
 from jaxreg.training.sweeps.settings import rows_of
 
 
-def joined(parts: Sequence[PyTree], lengths: Sequence[int], order: np.ndarray) -> PyTree:
+def assembled(
+    groups: list[tuple[np.ndarray, Any]], shape: tuple[int, ...], rows: np.ndarray
+) -> tuple[PyTree, Any]:
+    """Outputs and divergence flags for some `rows`, from each group's members and results.
+
+    `shape` counts the configurations, then their folds and repeats.
+    """
+    parts, places, width = [], [], math.prod(shape[1:])
+    for members, results in groups:
+        start = 0
+        for outputs, diverged in results:
+            flat = jax.tree.map(_merged_runs, (outputs, diverged))
+            parts.append((flat[0].unpack(), flat[1]))
+            places.append((members[:, None] * width + start + np.arange(diverged.shape[1])).ravel())
+            start += diverged.shape[1]
+    order = np.argsort(np.concatenate(places)).reshape(shape)[rows]
+    return _joined(parts, list(map(len, places)), order)
+
+
+def _merged_runs(x: Any) -> Any:
+    return x.reshape(x.shape[0] * x.shape[1], *x.shape[2:])
+
+
+def _joined(parts: Sequence[PyTree], lengths: Sequence[int], order: np.ndarray) -> PyTree:
     """The rows of all parts, picked and shaped by `order`.
 
     What cannot be stacked becomes an array of objects, with one subtree in each entry.
@@ -34,7 +58,7 @@ def joined(parts: Sequence[PyTree], lengths: Sequence[int], order: np.ndarray) -
             return first
     elif all(other == structure for _, other in nodes):
         columns = zip(*(children for children, _ in nodes), strict=True)
-        return structure.unflatten(joined(column, lengths, order) for column in columns)
+        return structure.unflatten(_joined(column, lengths, order) for column in columns)
     objects = np.empty(sum(lengths), object)
     rows = (rows_of(part, i) for part, n in zip(parts, lengths, strict=True) for i in range(n))
     for place, row in enumerate(rows):
@@ -51,7 +75,7 @@ def restacked(row: PyTree) -> PyTree:
         if not isinstance(x, np.ndarray) or x.dtype != object:
             return x
         parts = [rows_of(as_raw_keys(part), None) for part in x.flat]
-        return as_typed_keys(joined(parts, [1] * x.size, np.arange(x.size).reshape(x.shape)))
+        return as_typed_keys(_joined(parts, [1] * x.size, np.arange(x.size).reshape(x.shape)))
 
     return jax.tree.map(stack, row)
 
