@@ -12,6 +12,7 @@ import numpy as np
 from jaxreg._core.display import is_traced
 from jaxreg._core.dtypes import is_array, wide_dtype
 from jaxreg._core.leaves import is_equinox_module
+from jaxreg._core.tables import first_fault, require_one_order
 from jaxreg._core.types import PyTree
 
 
@@ -51,7 +52,8 @@ def as_matrix(values: Any, name: str) -> Any:
     return array.reshape(len(array), -1)
 
 
-def require_finite(name: str, values: Any) -> None:
+def require_finite(name: str, values: Any, given: Any = None) -> None:
+    """`given` is what the matrix was made from."""
     if is_traced(values):
         return
     with np.errstate(all="ignore"):  # A sum is the quickest pass, but it can overflow.
@@ -60,14 +62,19 @@ def require_finite(name: str, values: Any) -> None:
         row, column = places[0]
         raise ValueError(
             f"{name} has {len(places)} NaN or infinite values, the first ({values[row, column]}) "
-            f"in row {row}, column {column}"
+            f"in row {row}, column {column}{first_fault(given)}"
         )
 
 
 def as_pair(data: Any, name: str) -> tuple[tuple[PyTree, PyTree], int]:
     """`(inputs, targets)` as arrays, and the number of examples."""
     if not isinstance(data, tuple | list) or len(data) != 2:
-        raise ValueError(f"{name} must be a pair (inputs, targets), got {type(data).__name__}")
+        size = f" of {len(data)}" if isinstance(data, tuple | list) else ""
+        raise ValueError(
+            f"{name} must be a pair (inputs, targets), got {type(data).__name__}{size}. Either may "
+            "be a tuple or dict of arrays, so further columns such as weights can go there"
+        )
+    require_one_order(data)
     pair = as_arrays(tuple(data), name)
     return pair, example_count(pair, f"the inputs and targets of {name}")
 
@@ -123,5 +130,8 @@ def _numeric_array(value: Any, name: str) -> Any:
     except ValueError as error:
         raise ValueError(f"{name} has rows of different lengths") from error
     if array.dtype.kind in "OSUMm":
-        raise ValueError(f"{name} must hold only numbers, but has text, dates or missing values")
+        fault = first_fault(value)
+        raise ValueError(
+            f"{name} must hold only numbers, but has text, dates or missing values{fault}"
+        )
     return array

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg._core.sharding import is_spread
+from jaxreg._core.dtypes import cast_like
+from jaxreg._core.sharding import is_spread, varying_axes
 from jaxreg._core.types import PyTree
 
 # Copying a larger leaf costs more than it saves, and a larger pack falls out of the cache.
@@ -87,6 +88,17 @@ def opaque(tree: PyTree) -> PyTree:
     if jax.default_backend() != "cpu":  # A branch makes an accelerator wait for the host.
         return tree
     return stored(lambda: tree, lambda: jax.tree.map(jnp.zeros_like, tree))
+
+
+def by_itself(work: Callable[[], PyTree], replaced: PyTree) -> PyTree:
+    """`work()`, with temporaries that other such work may reuse.
+
+    `replaced` is like the result, which may then take its place in memory.
+    """
+    is_sharded = varying_axes(replaced) or any(map(is_spread, jax.tree.leaves(replaced)))
+    if is_sharded or jax.default_backend() != "cpu":
+        return work()
+    return stored(work, lambda: jax.tree.map(cast_like, replaced, jax.eval_shape(work)))
 
 
 def _on_leaves(function: Callable[..., PyTree], treedef: Any) -> Callable[[list[Any]], PyTree]:

@@ -1,16 +1,19 @@
 """Keeping predictions (n, 1) and targets (n,) from broadcasting to n×n inside a user's loss."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 
+from jaxreg._core.data import squeezed_shape
 from jaxreg._core.dtypes import is_array
-from jaxreg._core.program import trace
+from jaxreg._core.program import Program, trace
 from jaxreg._core.sharding import with_rows
 from jaxreg._core.types import PyTree
 
-_COMPARISONS = {"add", "sub", "mul", "div", "eq", "ne", "lt", "le", "gt", "ge"}
+_DIFFERENCES = {"sub", "eq", "ne"}
+_COMPARISONS = _DIFFERENCES | {"add", "mul", "div", "lt", "le", "gt", "ge"}
 
 
 class _Meeting(NamedTuple):
@@ -56,14 +59,34 @@ def match_targets(
     return (inputs, flipped) if fits else data
 
 
+def warn_if_crossed(program: Program) -> None:
+    """For a function that is not a loss, and whose targets jaxreg cannot tell from other data."""
+    matrices = [x for x in program.inputs if len(squeezed_shape(x.aval)) > 1]
+    vectors = [x for x in program.inputs if len(squeezed_shape(x.aval)) == 1]
+    predicted = program.downstream(matrices)
+    for meeting in _between(
+        program, program.downstream(vectors) - predicted, predicted, _DIFFERENCES
+    ):
+        if (rows := max(meeting.given, default=1)) > 1 and meeting.is_crossed(rows):
+            warnings.warn(
+                f"run compares a column of {rows} values with a vector, which gives "
+                f"{rows}×{rows} pairs and so a wrong score. Unless that is meant, ravel the column",
+                stacklevel=4,
+            )
+
+
 def _meetings(function: Callable[..., Any], params: PyTree, batch: PyTree) -> list[_Meeting]:
     program, _ = trace(function, params, batch)
     predicted = program.downstream(program.inputs[: len(jax.tree.leaves(params))])
     given = program.downstream(program.inputs[-1:]) - predicted
+    return _between(program, given, predicted, _COMPARISONS)
+
+
+def _between(program: Program, given: Any, predicted: Any, names: set[str]) -> list[_Meeting]:
     return [
         _Meeting(a.shape, b.shape)
         for op in program.ops
-        if op.name in _COMPARISONS
+        if op.name in names
         for a, b in (op.inputs, op.inputs[::-1])
         if a in given and b in predicted
     ]

@@ -72,7 +72,8 @@ class Jacobian:
         if not shapes or (self.batch > 1 and any(s[:1] != (self.batch,) for s in shapes)):
             raise ValueError(
                 f"apply_fn must return float arrays with one row for each of the {self.batch} "
-                f"examples, got float outputs of shapes {shapes}"
+                f"examples, got float outputs of shapes {shapes}. If it also returns a state, "
+                "leave that out; jaxreg.nnx.functional does so for the params of stateful"
             )
         self.mixing: str | None = None
         try:

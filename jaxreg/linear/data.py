@@ -12,6 +12,7 @@ from jaxreg._core.data import as_matrix, require_finite
 from jaxreg._core.display import is_traced
 from jaxreg._core.dtypes import is_float
 from jaxreg._core.precision import in_precision_of
+from jaxreg._core.tables import require_one_order
 from jaxreg._core.types import PyTree
 from jaxreg.linear.results import with_names
 
@@ -78,6 +79,7 @@ def solved(
     names: tuple[str, str] = ("X", "y"),
 ) -> Result:
     """`solve(data, *numbers)`: in float64 and as NumPy, unless X or a tracer comes from JAX."""
+    require_one_order((X, y, weighting.get("sample_weight")))
     table, X, given = X, as_matrix(X, "X"), y
     y = np.zeros((len(X), 1)) if y is NO_TARGETS else as_matrix(y, "y")
     if len(X) != len(y):
@@ -86,8 +88,8 @@ def solved(
         )
 
     def run(data: Data, *numbers: PyTree) -> Any:
-        for name, values in zip(names, (data.X, data.y), strict=True):
-            require_finite(name, values)
+        for matrix in zip(names, (data.X, data.y), (table, given), strict=True):
+            require_finite(*matrix)
         result: Any = solve(data, *numbers)
         is_narrow = isinstance(X, jax.Array) and is_float(X) and X.dtype != data.X.dtype
         return result.narrowed(X.dtype) if is_narrow and hasattr(result, "narrowed") else result

@@ -56,10 +56,16 @@ class LeaveOneOut:
 
 
 def ridge_loo(
-    X: Any, y: Any, strength: Any, *, fit_intercept: bool = True, **weighting: Unpack[Weighting]
+    X: Any,
+    y: Any,
+    strength: Any = None,
+    *,
+    fit_intercept: bool = True,
+    **weighting: Unpack[Weighting],
 ) -> LeaveOneOut:
     """What n refits by `ridge`, each without one row, would predict for that row.
 
+    `strength=None` tries 100, from above the largest eigenvalue of XᵀX/n to below the smallest.
     With `standardize`, all refits use the scales of the whole data.
 
     >>> loo = jaxreg.linear.ridge_loo([0, 1, 2, 3], [0, 1, 2, 9], 0)
@@ -72,11 +78,20 @@ def ridge_loo(
         if rows < 2:
             raise ValueError("ridge_loo needs at least two rows with a weight above 0")
         moments, spectrum = fixed_spectrum(data, "ridge_loo", with_left=True)
+        strength = _grid(spectrum) if strength is None else strength
         needed = dataclasses.replace(data, X=None) if data.weights is None else data
         return _leave_one_out(needed, moments, spectrum, strength)
 
-    return solved(
-        solve, X, y, (nonnegative_vector("strength", strength),), fit_intercept, weighting
+    numbers = (None if strength is None else nonnegative_vector("strength", strength),)
+    return solved(solve, X, y, numbers, fit_intercept, weighting)
+
+
+@jax.jit
+def _grid(spectrum: Spectrum) -> jax.Array:
+    counts = spectrum.is_kept | ~spectrum.is_kept.any()
+    largest = jnp.max(spectrum.squares, where=counts, initial=0)
+    return jnp.geomspace(
+        100 * largest, 1e-3 * jnp.min(spectrum.squares, where=counts, initial=largest), 100
     )
 
 

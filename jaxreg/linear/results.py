@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxreg._core.data import as_array
 from jaxreg._core.display import is_traced, show, table
+from jaxreg._core.tables import by_name
 
 
 class ConvergenceWarning(UserWarning):
@@ -35,7 +36,7 @@ class Model:
 
         If the fit was to a table, a table's columns are matched by name.
         """
-        X = _in_order(X, self.names)
+        X = by_name(X, self.names)
         X, features = as_array(X, "X"), self.coef.shape[-1 - self.has_targets]
         X = X[:, None] if X.ndim == 1 and features == 1 else X
         if X.ndim not in (1, 2) or X.shape[-1] != features:
@@ -125,15 +126,6 @@ def with_names(result: Any, X: Any) -> Any:
         return dataclasses.replace(node, names=names) if isinstance(node, Model) else node
 
     return jax.tree.map(named, result, is_leaf=lambda node: isinstance(node, Model))
-
-
-def _in_order(X: Any, names: tuple[Any, ...] | None) -> Any:
-    labels = getattr(X, "columns", X.keys() if hasattr(X, "keys") else None)  # A table, or its row.
-    if names is None or labels is None or len(names) == np.ndim(X) == 1:
-        return X
-    if missing := [name for name in names if name not in labels]:
-        raise ValueError(f"X lacks the columns {missing}; to go by position, pass an array")
-    return X[list(names)]
 
 
 def shaped_like(numbers: Any, path: Any) -> Any:

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg._core.data import squeezed_shape
 from jaxreg._core.display import is_traced, show, table
 from jaxreg._core.dtypes import root
 from jaxreg._core.types import Key, Number, PyTree
@@ -128,18 +127,10 @@ def _labels(folds: Any, rows: int, key: Key | None) -> np.ndarray:
     """For each row, the number of the fold that holds it out."""
     if is_traced((folds, key)):
         raise ValueError("folds and key fix the folds' shapes, so they cannot be traced")
-    if np.ndim(folds) == 0:
-        labels = np.zeros(rows, int)
-        for number, (_, held) in enumerate(k_fold((labels, labels), folds, key=key).rows):
-            labels[held] = number
-        return labels
-    names, labels = np.unique(np.asarray(folds), return_inverse=True)
-    if squeezed_shape(labels) != [rows] or len(names) < 2:
-        raise ValueError(
-            f"folds must be a number, or at least two different labels for the {rows} rows; "
-            f"got {len(names)} in shape {labels.shape}"
-        )
-    return labels.ravel()
+    labels = np.zeros(rows, int)
+    for number, (_, held) in enumerate(k_fold((labels, labels), folds, key=key).rows):
+        labels[held] = number
+    return labels
 
 
 def _parts(data: Data, held: list[np.ndarray]) -> Moments | None:

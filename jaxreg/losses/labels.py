@@ -11,6 +11,7 @@ from jaxreg._core.display import is_traced
 from jaxreg._core.dtypes import is_float
 
 Spread: TypeAlias = Literal["all", "others"]
+_SKIPPING = "to skip a label, pass ignore_index="
 
 
 class Labels(NamedTuple):
@@ -21,7 +22,9 @@ class Labels(NamedTuple):
     is_bad: jax.Array
 
     @classmethod
-    def of(cls, labels: Any, classes: int, ignore_index: int | None) -> "Labels":
+    def of(
+        cls, labels: Any, classes: int, ignore_index: int | None, advice: str = _SKIPPING
+    ) -> "Labels":
         labels = as_array(labels, "labels")
         xp: Any = jnp if isinstance(labels, jax.Array) else np
         # An unsigned type could not be compared with -100, nor 8 bits with 1,000 classes.
@@ -32,7 +35,7 @@ class Labels(NamedTuple):
         if not is_traced(is_bad) and is_bad.any():
             raise ValueError(
                 f"labels must be whole numbers from 0 to {classes - 1}, but one is "
-                f"{np.asarray(labels)[np.asarray(is_bad)][0]}; to skip a label, pass ignore_index="
+                f"{np.asarray(labels)[np.asarray(is_bad)][0]}; {advice}"
             )
         return cls(xp.where(is_class, whole, 0).astype(np.int32), is_ignored, is_bad)
 
@@ -48,7 +51,10 @@ def as_probabilities(labels: Any, classes: int, dtype: Any = float) -> jax.Array
             )
         return labels
     index, _, is_bad = Labels.of(
-        labels[:, 0] if labels.shape[1:] == (1,) else labels, classes, None
+        labels[:, 0] if labels.shape[1:] == (1,) else labels,
+        classes,
+        None,
+        "drop its row, or give probabilities",
     )
     return jnp.where(is_bad[..., None], jnp.nan, jax.nn.one_hot(index, classes, dtype=dtype))
 

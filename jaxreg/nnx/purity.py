@@ -15,7 +15,8 @@ def functional(model: nnx.Module) -> tuple[Callable[..., PyTree], PyTree]:
     """`apply_fn(params, inputs, key=None)` and `params`, for a copy of the model as it is now.
 
     A key turns on dropout and noise, in Flax's layers too, and decides all their draws. BatchNorm
-    uses its running statistics either way.
+    uses its running statistics either way. `apply_fn` also takes the `params` of `stateful`, and
+    then uses the statistics in those.
 
     >>> from flax import nnx
     >>> apply_fn, params = jaxreg.nnx.functional(jaxreg.nnx.Dropout(1.0, rngs=nnx.Rngs(0)))
@@ -25,7 +26,8 @@ def functional(model: nnx.Module) -> tuple[Callable[..., PyTree], PyTree]:
     graph, params, *rest = nnx.split(nnx.clone(model), nnx.Param, ...)
 
     def apply_fn(params: PyTree, inputs: PyTree, key: Key | None = None) -> PyTree:
-        return _prepared(nnx.merge(graph, params, *rest, copy=True), key)(inputs)
+        state = nnx.merge_state(*rest, params)  # Statistics among the params win.
+        return _prepared(nnx.merge(graph, state, copy=True), key)(inputs)
 
     return apply_fn, params
 

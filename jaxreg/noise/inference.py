@@ -55,7 +55,8 @@ def monte_carlo_dropout(
     if not is_traced(mixes) and mixes:
         raise ValueError(
             "given a key, apply_fn lets one example change another's outputs, as BatchNorm does in "
-            "training mode. Turn on dropout alone, and normalize with the running statistics"
+            "training mode. Turn on dropout alone, and normalize with the running statistics, "
+            "as jaxreg.nnx.functional does"
         )
     return prediction
 

@@ -14,6 +14,7 @@ from jaxreg._core.data import as_arrays, as_pair, example_count
 from jaxreg._core.keys import as_key, salted, stream
 from jaxreg._core.leaves import Leaves
 from jaxreg._core.selection import as_selection
+from jaxreg._core.tables import require_one_order
 from jaxreg._core.targets import match_targets
 from jaxreg._core.types import Key, LossFn, MetricFn, Mode, Number, PyTree
 from jaxreg.training.batches import Batches, Position
@@ -71,6 +72,8 @@ def fit(
     >>> print(f"{result.params:.3f}", result.diverged)
     3.000 False
     """
+    require_one_order((data, sample_weight))
+    require_one_order((data, validation), ["columns"])
     data, examples = as_pair(data, "data")
     size = rows_per_step(batch_size, examples)
     if validation is None:

@@ -47,16 +47,26 @@ class Folds:
         return f"Folds(rows={sum(map(len, self.rows[0]))}, validation sizes={self.sizes})"
 
 
-def k_fold(data: Pair, folds: int, *, key: Key | None, stratify: Any = False) -> Folds:
+def k_fold(data: Pair, folds: Any, *, key: Key | None, stratify: Any = False) -> Folds:
     """Each row is in exactly one validation set, and their sizes differ by at most 1.
 
     With `key=None` the folds are consecutive stretches. `stratify=True` shares out each class of
-    the targets evenly; it may also be one label for each row.
+    the targets evenly; it may also be one label for each row. If `folds` is a label for each
+    row, such as a patient's, each label's rows make up one validation set.
 
     >>> jaxreg.k_fold((jnp.ones((11, 2)), jnp.ones(11)), 3, key=0)
     Folds(rows=11, validation sizes=[4, 4, 3])
     """
     data, examples = as_pair(data, "data")
+    if np.ndim(folds):
+        names, labels = np.unique(np.asarray(folds), return_inverse=True)
+        if squeezed_shape(labels) != [examples] or len(names) < 2 or stratify is not False:
+            raise ValueError(
+                f"folds must be a number or, without stratify, several different labels for the "
+                f"{examples} rows; got {len(names)} in shape {labels.shape}"
+            )
+        groups = sorted((np.flatnonzero(labels == i) for i in range(len(names))), key=len)
+        return Folds(data, [_split(rows, examples) for rows in groups])
     folds = count("folds", folds, 2)
     if folds > examples:
         raise ValueError(f"folds is {folds}, but there are only {examples} rows")

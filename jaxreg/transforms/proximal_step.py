@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxreg._core.dtypes import cast_like, widen
 from jaxreg._core.leaves import Mask, pick, put
-from jaxreg._core.packing import map_stacked
+from jaxreg._core.packing import by_itself, map_stacked
 from jaxreg.penalties.binding import Binding
 from jaxreg.penalties.term import Arrays
 from jaxreg.transforms.landing import rounded, toward
@@ -17,6 +17,8 @@ from jaxreg.transforms.method import Leaf, Moments, Move
 
 # With fewer leaves, elementwise work compiles soon enough without the copies that stacking takes.
 _MOST_UNSTACKED = 64
+# From this many weights on, the temporaries of all leaves together would be fresh pages each time.
+_LEAST_IN_TURN = 2**22
 
 Result = tuple[jax.Array | None, Moments]
 
@@ -47,8 +49,21 @@ def proximal_step(
 
     joined = binding.joined()
     free = [not flag for flag in joined]
+    is_large = sum(leaf.param.size for leaf in pick(held, free)) >= _LEAST_IN_TURN
+
+    def one(param: jax.Array, own: Binding, leaf: Held, decay: Any) -> Result:
+        def work() -> Result:
+            return step(own, [leaf], [decay])[0]
+
+        searches = not all(term.is_elementwise for term in own.terms)
+        return (
+            by_itself(work, (leaf.gradient, leaf.moments))
+            if is_large and searches and sum(free) > 1
+            else work()
+        )
+
     alone = map_stacked(
-        lambda _, own, leaf, decay: step(own, [leaf], [decay])[0],
+        one,
         [leaf.param for leaf in pick(held, free)],
         [binding.on([i]) for i in pick(range(len(held)), free)],
         pick(held, free),

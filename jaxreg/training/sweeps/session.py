@@ -18,6 +18,8 @@ from jaxreg._core.compiled import Packed, compiled
 from jaxreg._core.data import as_arrays
 from jaxreg._core.display import is_traced
 from jaxreg._core.keys import as_key, as_raw_keys, as_typed_keys
+from jaxreg._core.tables import require_one_order
+from jaxreg._core.targets import warn_if_crossed
 from jaxreg._core.types import Key, PyTree
 from jaxreg.training.folds import Folds
 from jaxreg.training.sweeps import memory
@@ -71,6 +73,9 @@ class Session:
             raise ValueError(
                 f"folds must come from jaxreg.k_fold or hold_out, got {options.folds!r}"
             )
+        require_one_order(options.args, ["columns"])
+        for each in options.args:
+            require_one_order(each)
         self.table, self.size = as_table(hyperparams)
         self.options, self._args = options, as_arrays(tuple(options.args), "args")
         self._lane = lane._replace(
@@ -99,6 +104,7 @@ class Session:
             group.kernel = _kernel(self._lane, *arguments, mesh)
             if group.kernel is None:
                 return False
+            warn_if_crossed(group.kernel.programs[0])
         types = self._result_types()
         free, given = memory.free_bytes(mesh), self.options.memory_limit
         if memory.size_of(types) > free:
