@@ -2,11 +2,11 @@ site_name: jaxreg
 site_dir: build/site
 strict: true
 use_directory_urls: false
+exclude_docs: "*.py*"
 
 theme:
-  name: material
-  font: false
-  features: [navigation.sections, content.code.copy]
+  name: readthedocs
+  highlightjs: false
 
 validation:
   omitted_files: warn
@@ -21,6 +21,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [docs/fence_examples.py]
             show_source: false
             show_root_heading: true
             show_bases: false

@@ -137,6 +137,14 @@ def compare_validation(name, X, y, strengths):
     return Comparison(f"10-fold lasso, {name}", ours, [peer(1), peer(2)])
 
 
+def compare_ridge(name, X, y, strengths):
+    peer = linear_model.Ridge(0.1 * len(X))
+    ours = first_call("jaxreg", lambda: linear.ridge(X, y, 0.1))
+    agrees = np.allclose(ours.call().coef, peer.fit(X, y).coef_, rtol=1e-8)
+    peers = [(Contender("Ridge", lambda: peer.fit(X, y)), None)]
+    return Comparison(f"one ridge fit, {name}", ours, peers, conditions={"agrees": agrees})
+
+
 def coding():
     rng = np.random.default_rng(0)
     dictionary, signals = rng.normal(size=(256, 64)) / 8, rng.normal(size=(2000, 64))
@@ -149,7 +157,8 @@ def coding():
 
 
 ROWS = {
-    "ridge": lambda: (compare_leave_one_out(*simulated(*shape)) for shape in SHAPES),
+    "ridge": lambda: (compare_ridge(*simulated(*shape)) for shape in SHAPES),
+    "ridge-loo": lambda: (compare_leave_one_out(*simulated(*shape)) for shape in SHAPES),
     "lasso": lasso_paths,
     "lasso-cv": lambda: (compare_validation(*simulated(*shape)) for shape in SHAPES),
     "coding": coding,

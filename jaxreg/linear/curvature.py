@@ -101,7 +101,9 @@ def solve_among(
         parts = (take(x, features, 0) for x in (is_free, extra, target))
         return put(curvature.among(features).solve(*parts), features, len(target))
 
-    return either(count > curvature.few, whole, compact) if curvature.few else whole()
+    if curvature.few in (0, len(target)):  # XLA would reserve memory even for a side never taken.
+        return compact() if curvature.few else whole()
+    return either(count > curvature.few, whole, compact)
 
 
 def largest_eigenvalue(curvature: Curvature, scales: jax.Array, steps: int) -> jax.Array:

@@ -17,7 +17,7 @@ from tests.linear.support import (
     regression,
     ridge_by_lstsq,
 )
-from tests.support import assert_close
+from tests.support import assert_close, temporary_bytes
 
 
 def objective(X, y, fit):
@@ -207,3 +207,9 @@ def test_more_features_in_use_than_there_are_rows():
     assert_close(wide.coef.reshape(70, 10).sum(0), truth.coef)
     free = linear.lasso(np.tile(X, 70), y, 0.01, penalty_weights=np.arange(700) >= 400)
     assert_close(free.predict(np.tile(X, 70)), linear.ridge(X, y, 0).predict(X))
+
+
+def test_memory_is_of_the_order_of_the_data():
+    for shape in [(50_000, 700), (300, 50_000)]:
+        X, y = jax.ShapeDtypeStruct(shape, np.float32), jax.ShapeDtypeStruct(shape[:1], np.float32)
+        assert temporary_bytes(lambda X, y: linear.lasso(X, y, 0.1).coef, X, y) < 6 * 4 * X.size
