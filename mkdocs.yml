@@ -28,7 +28,7 @@ plugins:
             separate_signature: true
             line_length: 90
             filters: ["!^_", "!^(of|narrowed|ordered)$"]
-            inherited_members: [predict, nonzeros]
+            inherited_members: [predict, nonzeros, best]
             docstring_options: { warn_missing_types: false }
 
 nav:

@@ -2,8 +2,9 @@
 
 import importlib
 from types import ModuleType
+from typing import TYPE_CHECKING
 
-from jaxreg import checks, linear, theory
+from jaxreg import checks
 from jaxreg._core.selection import select
 from jaxreg._core.weights import weights
 from jaxreg.jacobian import (
@@ -105,6 +106,9 @@ from jaxreg.transforms import (
     prox_sgd,
     proximal,
 )
+
+if TYPE_CHECKING:
+    from jaxreg import linear, theory
 
 __version__ = "0.4.0"
 
@@ -209,6 +213,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("nnx", "plot"):  # On first use, since they need Flax and matplotlib.
+    # On first use, which keeps importing quick. The last two need Flax and matplotlib.
+    if name in ("linear", "theory", "nnx", "plot"):
         return importlib.import_module(f"jaxreg.{name}")
     raise AttributeError(f"module 'jaxreg' has no attribute {name!r}")

@@ -11,15 +11,15 @@ from jaxreg._core.display import is_traced, show, table
 from jaxreg._core.dtypes import root
 from jaxreg.linear.data import Data, Weighting, solved
 from jaxreg.linear.moments import Moments, centred
-from jaxreg.linear.results import Fit, shaped_like
+from jaxreg.linear.results import shaped_like
 from jaxreg.linear.ridge_regression import fixed_spectrum, kept_fractions, ridge_fit
-from jaxreg.linear.selection import chosen
+from jaxreg.linear.selection import Validated
 from jaxreg.linear.spectrum import Spectrum, unexplained
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
-class LeaveOneOut:
+class LeaveOneOut(Validated):
     """Each field has a leading axis for the strengths, if those are a vector.
 
     Attributes:
@@ -32,21 +32,10 @@ class LeaveOneOut:
         degrees: As in `degrees_of_freedom`.
     """
 
-    path: Fit
-    error: Any
-    stderr: Any
     residuals: Any
     leverage: Any
     gcv: Any
     degrees: Any
-
-    @property
-    def strength(self) -> Any:
-        return self.path.strength
-
-    def best(self, *, simplest: bool = False) -> Fit:
-        """The fit with the least error, or the strongest within one standard error of that."""
-        return chosen(self.path, self.error, self.stderr, simplest)
 
     def __repr__(self) -> str:
         fields = [(x, getattr(self, x)) for x in ("strength", "degrees", "error", "stderr", "gcv")]

@@ -37,7 +37,7 @@ class Moments(NamedTuple):
 
 def centred(values: Any, weights: Any, fit_intercept: bool = True) -> tuple[Any, Any]:
     """The mean row, and deviations whose plain products are means. For NumPy and JAX arrays."""
-    mean = 0 * values[0]
+    mean = 0 * abs(values[0])
     if fit_intercept:
         # Taking off one of the rows first leaves a constant column exactly 0.
         anchor = values[0 if weights is None else weights.argmax()]

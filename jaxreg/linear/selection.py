@@ -1,5 +1,6 @@
 """Choosing one point of a path by its validation error."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -9,14 +10,26 @@ import numpy as np
 from jaxreg.linear.results import Fit
 
 
-def chosen(path: Fit, error: Any, stderr: Any, simplest: bool) -> Fit:
-    """Of the fits with the least error, or within its standard error of that, the strongest."""
-    if error.ndim == 0:
-        return path
-    if error.ndim > 1:
-        raise ValueError("these are the results of a vmap; call best inside it, or vmap best")
-    xp = jnp if isinstance(error, jax.Array) else np
-    error = xp.where(xp.isnan(error), xp.inf, error)
-    index = xp.argmin(error)
-    is_close = error <= error[index] + (stderr[index] if simplest else 0)
-    return path[xp.argmax(xp.where(is_close, path.strength, -1))]
+@dataclasses.dataclass(frozen=True, repr=False)
+class Validated:
+    """The fits to all the rows, each with its held-out error and the standard error of that."""
+
+    path: Fit
+    error: Any
+    stderr: Any
+
+    @property
+    def strength(self) -> Any:
+        return self.path.strength
+
+    def best(self, *, simplest: bool = False) -> Fit:
+        """The fit with the least error, or the strongest within one standard error of that."""
+        if self.error.ndim == 0:
+            return self.path
+        if self.error.ndim > 1:
+            raise ValueError("these are the results of a vmap; call best inside it, or vmap best")
+        xp = jnp if isinstance(self.error, jax.Array) else np
+        error = xp.where(xp.isnan(self.error), xp.inf, self.error)
+        index = xp.argmin(error)
+        is_close = error <= error[index] + (self.stderr[index] if simplest else 0)
+        return self.path[xp.argmax(xp.where(is_close, self.strength, -1))]

@@ -14,7 +14,7 @@ from jaxreg._core.types import Key, Number, PyTree
 from jaxreg.linear.data import Data, Weighting, solved
 from jaxreg.linear.moments import Moments, merged, moments_of
 from jaxreg.linear.results import Fit, warn_unless
-from jaxreg.linear.selection import chosen
+from jaxreg.linear.selection import Validated
 from jaxreg.linear.sparse_regression import (
     ADVICE,
     GRID_POINTS,
@@ -31,7 +31,7 @@ _MOST_PARTS, _MOST_ENTRIES = 32, 2**27
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
-class CrossValidation:
+class CrossValidation(Validated):
     """Each field has a leading axis for the strengths.
 
     Attributes:
@@ -42,19 +42,8 @@ class CrossValidation:
         converged: Whether the path and all the folds did.
     """
 
-    path: Fit
-    error: Any
-    stderr: Any
     fold_errors: Any
     converged: Any
-
-    @property
-    def strength(self) -> Any:
-        return self.path.strength
-
-    def best(self, *, simplest: bool = False) -> Fit:
-        """The fit with the least error, or the strongest within one standard error of that."""
-        return chosen(self.path, self.error, self.stderr, simplest)
 
     def __repr__(self) -> str:
         if is_traced(self) or self.error.ndim > 1:
