@@ -1,3 +1,6 @@
+import gc
+from pathlib import Path
+
 import jax
 import matplotlib.pyplot as plt
 import pytest
@@ -12,6 +15,15 @@ plt.switch_backend("agg")
 def no_figures_left_open():
     yield
     plt.close("all")
+
+
+@pytest.fixture(autouse=True)
+def room_for_programs():
+    """Each compiled kernel takes memory maps, of which Linux allows a process 65,530."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ from jaxreg._core.types import PyTree
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _ATTRIBUTE_DEPTH = 3
+_MOST_LARGE_PROGRAMS = 12
 _PLAIN = (bool, int, float, str, bytes, type(None))
 
 _programs: dict[Hashable, tuple[Callable[..., Any], list[Any]]] = {}
@@ -92,6 +93,24 @@ def compiled(function: Function) -> Function:
         if not known:
             _remember(program, *identify())  # Tracing may have changed what they read.
         return result.unpack()
+
+    return cast(Function, wrapper)
+
+
+def sparingly_jitted(function: Function) -> Function:
+    """`jax.jit` for a large program, kept for the latest shapes only. Keywords are static.
+
+    On CPU each kernel takes memory maps, and Linux aborts a process that has 65,530 of them.
+    """
+
+    @functools.lru_cache(_MOST_LARGE_PROGRAMS)
+    def program(_types: Hashable, **options: Hashable) -> Callable[..., Any]:
+        return jax.jit(lambda *args: function(*args, **options))
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **options: Hashable) -> Any:
+        leaves, structure = jax.tree.flatten(args)
+        return program((structure, *map(jax.typeof, leaves)), **options)(*args)
 
     return cast(Function, wrapper)
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxreg._core.arguments import above, limit_vector, taint
 from jaxreg._core.branching import either
+from jaxreg._core.compiled import sparingly_jitted
 from jaxreg._core.types import Number
 from jaxreg.linear.data import Data, Weighting, solved
 from jaxreg.linear.implicit import frozen, implicit_strength
@@ -76,7 +77,7 @@ def _spent(data: Data, moments: Moments, coef: jax.Array) -> jax.Array:
     return jnp.sum(weights * jnp.abs(coef), (-1, -2))
 
 
-@jax.jit
+@sparingly_jitted
 def _search(
     data: Data, moments: Moments, budgets: jax.Array, largest: jax.Array, tol: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -1,6 +1,5 @@
 """Elastic-net paths: a few strengths at a time, each block starting where the last ones point."""
 
-import functools
 from typing import Any
 
 import jax
@@ -8,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxreg._core.arguments import taint
 from jaxreg._core.chunks import map_in_chunks
+from jaxreg._core.compiled import sparingly_jitted
 from jaxreg.linear.curvature import solve_among
 from jaxreg.linear.data import Data
 from jaxreg.linear.implicit import implicitly
@@ -28,13 +28,14 @@ def lanes_of(data: Data, moments: Moments, l1: jax.Array, l2: jax.Array) -> Lane
     )
 
 
-@functools.partial(jax.jit, static_argnums=5)
+@sparingly_jitted
 def solve_path(
     data: Data,
     moments: Moments,
     strength: jax.Array,
     l1_ratio: jax.Array,
     tol: jax.Array,
+    *,
     is_brief: bool,
 ) -> tuple[jax.Array, jax.Array]:
     """Coefficients as (strengths, targets, features) and their gaps, without derivatives.

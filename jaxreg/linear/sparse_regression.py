@@ -146,9 +146,9 @@ def sparse_solutions(data: Data, moments: Moments, path: Any, l1_ratio: Any, tol
     given = data.without_rows(), moments, path, l1_ratio, tol
     (rows, features), targets = data.X.shape, data.y.shape[1]
     is_brief = not is_traced(given) and l1_ratio == targets == 1 and rows <= FEW_ROWS < features / 2
-    found = solve_path(*given, bool(is_brief))
+    found = solve_path(*given, is_brief=bool(is_brief))
     if is_brief and np.isnan(found[1]).any():
-        found = solve_path(*given, False)
+        found = solve_path(*given, is_brief=False)
     lacks_l1 = path * l1_ratio == 0
 
     def with_ridge() -> Any:

@@ -5,7 +5,7 @@ import weakref
 import jax
 import jax.numpy as jnp
 
-from jaxreg._core.compiled import compiled
+from jaxreg._core.compiled import compiled, sparingly_jitted
 
 SCALE = 1.0
 
@@ -80,3 +80,16 @@ def test_closures_over_tracers_do_not_leak():
     with jax.checking_leaks():
         result = jax.vmap(lambda a: call(lambda x: a * x, jnp.array(2.0)))(jnp.arange(3.0))
     assert result.tolist() == [0, 2, 4]
+
+
+def test_a_large_program_is_kept_for_the_latest_shapes_only():
+    traced = []
+
+    @sparingly_jitted
+    def total(x):
+        traced.append(len(x))
+        return x.sum()
+
+    for size in [1, 1, *range(2, 14), 13, 1]:
+        assert total(jnp.ones(size)) == size
+    assert traced == [*range(1, 14), 1]
