@@ -62,8 +62,8 @@ def test_the_nuclear_norm_meets_its_optimality_condition():
 
 def test_logistic_regression_on_raw_measurements():
     (X, y), weights = load_breast_cancer(return_X_y=True), positive(569)
-    peer = LogisticRegression(C=1 / (0.01 * weights.sum()), solver="newton-cholesky", tol=1e-12)
-    peer.fit(X, y, sample_weight=weights)
+    peer = LogisticRegression(solver="newton-cholesky", tol=1e-12)
+    peer.fit(X, y, sample_weight=weights / (0.01 * weights.sum()))
     for labels in (y, 2 * y - 1, y == 1):
         fit = linear.solve(X, labels, jaxreg.l2(0.01), loss="logistic", sample_weight=weights)
         assert_close((fit.coef, fit.intercept), (peer.coef_[0], peer.intercept_[0]), 1e-5)
