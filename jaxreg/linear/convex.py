@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg._core.arguments import above, checked, taint, whole
+from jaxreg._core.arguments import checked, taint, whole
 from jaxreg._core.display import is_traced
 from jaxreg._core.types import Number
 from jaxreg.linear.acceleration import Descent, descend
@@ -17,7 +17,7 @@ from jaxreg.linear.data import Data, Weighting, solved
 from jaxreg.linear.implicit import by_conjugate_gradients, implicitly
 from jaxreg.linear.moments import Moments, moments_of
 from jaxreg.linear.results import Model, fields_of, warn_unless
-from jaxreg.linear.sparse_regression import Tolerance, prefers_gram
+from jaxreg.linear.sparse_regression import Tolerance, checked_tol, prefers_gram
 from jaxreg.penalties.penalty import Penalty, require_prox
 
 
@@ -80,7 +80,7 @@ def solve(
         data = _with_probabilities(data) if loss == "logistic" else data.without_rows()
         return _solve(data, moments, penalty, places, Tolerance.of(tol, data, 1e-10), max_steps)
 
-    numbers = (penalty, None if tol is None else above("tol", tol, 0), max_steps)
+    numbers = (penalty, checked_tol(tol), max_steps)
     weighting = Weighting(sample_weight=sample_weight, standardize=standardize)
     fit = solved(run, X, y, numbers, fit_intercept, weighting)
     warn_unless(

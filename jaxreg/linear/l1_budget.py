@@ -5,16 +5,23 @@ from typing import Any, NamedTuple, Unpack
 import jax
 import jax.numpy as jnp
 
-from jaxreg._core.arguments import above, limit_vector, taint
+from jaxreg._core.arguments import limit_vector, taint
 from jaxreg._core.branching import either
 from jaxreg._core.compiled import sparingly_jitted
 from jaxreg._core.types import Number
 from jaxreg.linear.data import Data, Weighting, solved
 from jaxreg.linear.implicit import frozen, implicit_strength
-from jaxreg.linear.moments import Moments, moments_of
+from jaxreg.linear.moments import Moments, moments_of, smaller_form
 from jaxreg.linear.paths import differentiable, lanes_of
 from jaxreg.linear.results import Fit, warn_unless
-from jaxreg.linear.sparse_regression import ADVICE, Tolerance, as_fit, grid_of, prefers_gram
+from jaxreg.linear.sparse_regression import (
+    ADVICE,
+    Tolerance,
+    as_fit,
+    checked_tol,
+    grid_of,
+    prefers_gram,
+)
 from jaxreg.linear.spectrum import spectrum_of
 from jaxreg.linear.working_sets import solve_lanes
 
@@ -55,7 +62,7 @@ def constrained_lasso(
         strength, *found = _search(fixed.without_rows(), fixed_moments, limits, largest, aim)
 
         def with_least_squares() -> Any:
-            spectrum = spectrum_of(fixed, moments_of(fixed, fixed.is_tall), 0.0)
+            spectrum = spectrum_of(fixed, smaller_form(fixed, fixed_moments), 0.0)
             free = spectrum.coef(jnp.zeros_like(strength))
             fits = (strength == 0) & (_spent(fixed, fixed_moments, free) <= limits)
             coef = jnp.where(fits[:, None, None], free, found[0])
@@ -66,7 +73,7 @@ def constrained_lasso(
         coef, gap = either(strength == 0, with_least_squares, lambda: found)
         return _as_fit(data.without_rows(), moments, coef, gap, strength, budget, tol.accepted)
 
-    numbers = (limit_vector("budget", budget), None if tol is None else above("tol", tol, 0))
+    numbers = (limit_vector("budget", budget), checked_tol(tol))
     fit = solved(solve, X, y, numbers, fit_intercept, weighting)
     warn_unless(fit.converged, ADVICE)
     return fit

@@ -65,6 +65,12 @@ def moments_of(data: Data, as_gram: bool) -> Moments:
     return _moments(data, as_gram)
 
 
+def smaller_form(data: Data, moments: Moments) -> Moments:
+    """The moments with XᵀX for tall data and with the columns for wide, as ridge needs them."""
+    is_fit = isinstance(moments.curvature, Gram) == data.is_tall
+    return moments if is_fit else moments_of(data, data.is_tall)
+
+
 @jax.jit
 def merged(parts: Moments, shares: jax.Array) -> Moments:
     """The moments of stacked parts together. Nothing is subtracted, so nothing cancels."""

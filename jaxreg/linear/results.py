@@ -101,19 +101,11 @@ class Fit(Model):
 
 def fields_of(coef: jax.Array, intercept: jax.Array) -> dict[str, Any]:
     """Those of a `Model`, from the solvers' layout (..., targets, features)."""
-    if coef.shape[-2] == 1:
-        return {
-            "coef": coef[..., 0, :],
-            "intercept": intercept[..., 0],
-            "has_targets": False,
-            "names": None,
-        }
-    return {
-        "coef": jnp.swapaxes(coef, -1, -2),
-        "intercept": intercept,
-        "has_targets": True,
-        "names": None,
-    }
+    has_targets = coef.shape[-2] > 1
+    coef = jnp.swapaxes(coef, -1, -2)
+    if not has_targets:
+        coef, intercept = coef[..., 0], intercept[..., 0]
+    return {"coef": coef, "intercept": intercept, "has_targets": has_targets, "names": None}
 
 
 def with_names(result: Any, X: Any) -> Any:

@@ -15,7 +15,7 @@ from jaxreg._core.types import Number
 from jaxreg.linear.curvature import solve_among
 from jaxreg.linear.data import Data, Weighting, solved
 from jaxreg.linear.implicit import frozen
-from jaxreg.linear.moments import Moments, moments_of
+from jaxreg.linear.moments import Moments, moments_of, smaller_form
 from jaxreg.linear.paths import differentiable, solve_path
 from jaxreg.linear.results import Fit, fields_of, shaped_like, warn_unless
 from jaxreg.linear.spectrum import spectrum_of
@@ -113,9 +113,13 @@ def strength_grid(
     return solved(solve, X, y, (fraction("l1_ratio", l1_ratio), depth), fit_intercept, weighting)
 
 
+def checked_tol(tol: Number | None) -> Any:
+    return None if tol is None else above("tol", tol, 0)
+
+
 def checked_numbers(strength: Any, l1_ratio: Number, tol: Number | None) -> tuple[Any, Any, Any]:
     strength = None if strength is None else nonnegative_vector("strength", strength)
-    return strength, fraction("l1_ratio", l1_ratio), None if tol is None else above("tol", tol, 0)
+    return strength, fraction("l1_ratio", l1_ratio), checked_tol(tol)
 
 
 def prefers_gram(data: Data, fits: int) -> bool:
@@ -152,7 +156,7 @@ def sparse_solutions(data: Data, moments: Moments, path: Any, l1_ratio: Any, tol
     lacks_l1 = path * l1_ratio == 0
 
     def with_ridge() -> Any:
-        coef = spectrum_of(data, moments_of(data, data.is_tall), path).coef(path)
+        coef = spectrum_of(data, smaller_form(data, moments), path).coef(path)
         return jnp.where(lacks_l1[:, None, None], coef, found[0]), found[1] * ~lacks_l1[:, None]
 
     return either(lacks_l1, with_ridge, lambda: found)
