@@ -9,6 +9,7 @@ import pytest
 
 import jaxreg
 from bench.catalogue import CATALOGUE, inputs_for
+from jaxreg._backend.platform import as_on_gpu
 
 INPUTS = inputs_for(12, 9, 8)
 EXACT = ("checks.", "linear.", "theory.")
@@ -58,12 +59,9 @@ class TestOnAccelerators:
     @pytest.fixture(scope="class", autouse=True)
     @staticmethod
     def their_routes():
-        """Take the branches that are meant for them, and keep those apart from the CPU's."""
-        jax.clear_caches()
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(jax, "default_backend", lambda: "gpu")
+        """Take the branches that are meant for them."""
+        with as_on_gpu():
             yield
-        jax.clear_caches()
 
     @staticmethod
     def lowered(name, platform):

@@ -37,6 +37,7 @@ def test_pages(page, capsys):
     assert not re.search(r"\bnan\b", capsys.readouterr().out)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_notebooks(path, capsys):
     cells = [x for x in json.loads(path.read_bytes())["cells"] if x["cell_type"] == "code"]
@@ -49,6 +50,7 @@ def test_notebooks(path, capsys):
     assert len(plt.get_fignums()) == sum("image/png" in x.get("data", {}) for x in stored) > 0
 
 
+@pytest.mark.long
 def test_the_quickstart(tmp_path, capsys):
     runpy.run_path(str(ROOT / "notebooks/quickstart.py"))["main"](tmp_path / "figure.png")
     printed = capsys.readouterr().out

@@ -8,21 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
+from jaxreg._backend.memory import chunk_elements
 from jaxreg._core.dtypes import cast_like, total, wide_dtype, widen
 from jaxreg._core.leaves import pick, put
 from jaxreg._core.program import trace, without_closure
 from jaxreg._core.sharding import vary_like, varying_axes
 from jaxreg._core.types import PyTree
 
-Term = Callable[[list[Any]], jax.Array]
-
-# On CPU, chunks of a few tens of megabytes are the quickest: larger ones are allocated afresh
-# in each call. An accelerator needs much more work at a time.
-CHUNK_ELEMENTS = {"cpu": 12 * 2**20, "other": 2**28}
-
-
-def chunk_elements() -> int:
-    return CHUNK_ELEMENTS["cpu" if jax.default_backend() == "cpu" else "other"]
+type Term = Callable[[list[Any]], jax.Array]
 
 
 def lanes_for(work: Callable[[], PyTree]) -> int:

@@ -6,15 +6,13 @@ import functools
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 
 from jaxreg._core.dtypes import is_array
 from jaxreg._core.leaves import Mask, pick, put
 from jaxreg._core.types import PyTree
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 _ATTRIBUTE_DEPTH = 3
 _MOST_LARGE_PROGRAMS = 12
@@ -64,7 +62,7 @@ class Snapshot:
         return isinstance(other, Snapshot) and self._marks == other._marks
 
 
-def compiled(function: Function) -> Function:
+def compiled[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile once per set of shapes and of the values that the arguments' functions can read.
 
     With `static_argnums`, a loss that reads a rebound global (`for strength in ...:` in a
@@ -97,7 +95,7 @@ def compiled(function: Function) -> Function:
     return cast(Function, wrapper)
 
 
-def sparingly_jitted(function: Function) -> Function:
+def sparingly_jitted[Function: Callable[..., Any]](function: Function) -> Function:
     """`jax.jit` for a large program, kept for the latest shapes only. Keywords are static.
 
     On CPU each kernel takes memory maps, and Linux aborts a process that has 65,530 of them.

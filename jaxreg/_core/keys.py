@@ -16,8 +16,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg._backend.fusion import stored_on_cpu
 from jaxreg._core.dtypes import is_key, widen
-from jaxreg._core.packing import opaque
 from jaxreg._core.types import Number, PyTree
 
 Stream = NewType("Stream", jax.Array)
@@ -66,7 +66,7 @@ def sampler(source: Stream) -> jax.Array:
 
 def splittable(source: Stream) -> jax.Array:
     """An ordinary key, for a user's function."""
-    words = opaque(jax.random.bits(sampler(source), (2,), np.uint32))
+    words = stored_on_cpu(jax.random.bits(sampler(source), (2,), np.uint32))
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
@@ -77,10 +77,10 @@ def integers(source: Stream, shape: tuple[int, ...], end: Any) -> jax.Array:
     return (jnp.where(first - first % end > 0 - end, second, first) % end).astype(np.int32)
 
 
-def occurs(source: Stream, shape: tuple[int, ...], chance: Number) -> jax.Array:
+def occurs(key: jax.Array, shape: tuple[int, ...], chance: Number) -> jax.Array:
     """Bools that are true with probability `chance`, to 31 bits: never at 0, always at 1."""
     threshold = jnp.round(widen(chance) * 2.0**31).astype(np.uint32)
-    return jax.random.bits(sampler(source), shape, np.uint32) >> 1 < threshold
+    return jax.random.bits(key, shape, np.uint32) >> 1 < threshold
 
 
 def salted(key: jax.Array, name: str) -> jax.Array:

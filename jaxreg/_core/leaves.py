@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxreg._core.dtypes import is_array, is_float
 from jaxreg._core.types import PyTree
 
-Mask = tuple[bool, ...]
+type Mask = tuple[bool, ...]
 _NEVER_TRAINED = (
     ("flax", "BatchStat"),
     ("equinox", "StateIndex"),

@@ -10,13 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg._core.dtypes import cast_like
-from jaxreg._core.sharding import is_spread, varying_axes
+from jaxreg._backend.fusion import stored_on_cpu
+from jaxreg._backend.memory import SMALL_PACKS, PackLimits, block_limits
+from jaxreg._backend.platform import is_cpu
+from jaxreg._core.sharding import is_spread
 from jaxreg._core.types import PyTree
 
-# Copying a larger leaf costs more than it saves, and a larger pack falls out of the cache.
-_LARGEST_MEMBER = 2**16
-_LARGEST_PACK = 2**21
 _MOST_PLAIN_SLICES = 8
 
 
@@ -28,7 +27,7 @@ def map_stacked(function: Callable[..., PyTree], *columns: Sequence[PyTree]) -> 
     rows: list[Any] = [jax.tree.flatten(row) for row in zip(*columns, strict=True)]
     kinds = [(treedef, *map(jax.typeof, leaves)) for leaves, treedef in rows]
     results: dict[int, PyTree] = {}
-    for members in _packs(columns[0], kinds):
+    for members in _packs(columns[0], kinds, SMALL_PACKS):
         treedef, parts = rows[members[0]][1], list(zip(*(rows[i][0] for i in members), strict=True))
         if len(members) == 1:
             results[members[0]] = function(*(column[members[0]] for column in columns))
@@ -51,7 +50,7 @@ class Blocks:
     def __init__(self, leaves: Sequence[jax.Array]) -> None:
         self._leaves = leaves
         self._dtype = np.result_type(*(leaf.dtype for leaf in leaves))
-        self._packs = _packs(leaves, [None] * len(leaves))
+        self._packs = _packs(leaves, [None] * len(leaves), block_limits())
 
     def join(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
         """Blocks of one dtype, from arrays that broadcast to the leaves."""
@@ -61,7 +60,7 @@ class Blocks:
                 return arrays[members[0]]
             parts = [jnp.broadcast_to(arrays[i], self._leaves[i].shape).ravel() for i in members]
             # A concatenation that also computes its parts runs ten times slower on CPU.
-            return jnp.concatenate(opaque([part.astype(self._dtype) for part in parts]))
+            return jnp.concatenate(stored_on_cpu([part.astype(self._dtype) for part in parts]))
 
         return [block(members).astype(self._dtype) for members in self._packs]
 
@@ -75,46 +74,22 @@ class Blocks:
         return [parts[i].reshape(x.shape).astype(x.dtype) for i, x in enumerate(self._leaves)]
 
 
-def stored(make: Callable[[], PyTree], never: Callable[[], PyTree]) -> PyTree:
-    """`make()`, once. Nothing is fused across a conditional, and the barrier hides its outcome."""
-    return jax.lax.cond(jax.lax.optimization_barrier(jnp.array(True)), make, never)
-
-
-def opaque(tree: PyTree) -> PyTree:
-    """`tree`, with nothing for XLA to copy into the kernels that use it, or to tell them apart by.
-
-    Equal kernels are compiled once. On JAX 0.10 a barrier alone is gone before fusion.
-    """
-    if jax.default_backend() != "cpu":  # A branch makes an accelerator wait for the host.
-        return tree
-    return stored(lambda: tree, lambda: jax.tree.map(jnp.zeros_like, tree))
-
-
-def by_itself(work: Callable[[], PyTree], replaced: PyTree) -> PyTree:
-    """`work()`, with temporaries that other such work may reuse.
-
-    `replaced` is like the result, which may then take its place in memory.
-    """
-    is_sharded = varying_axes(replaced) or any(map(is_spread, jax.tree.leaves(replaced)))
-    if is_sharded or jax.default_backend() != "cpu":
-        return work()
-    return stored(work, lambda: jax.tree.map(cast_like, replaced, jax.eval_shape(work)))
-
-
 def _on_leaves(function: Callable[..., PyTree], treedef: Any) -> Callable[[list[Any]], PyTree]:
     return lambda leaves: function(*treedef.unflatten(leaves))
 
 
-def _packs(leaves: Sequence[jax.Array], kinds: Sequence[Hashable]) -> list[list[int]]:
+def _packs(
+    leaves: Sequence[jax.Array], kinds: Sequence[Hashable], limits: PackLimits
+) -> list[list[int]]:
     """The positions of the leaves that go together. Packing a sharded leaf would move it."""
     packs: dict[Hashable, list[int]] = collections.defaultdict(list)
     filled: dict[Hashable, int] = collections.defaultdict(int)
     for i, (leaf, kind) in enumerate(zip(leaves, kinds, strict=True)):
         size = math.prod(np.shape(leaf))
-        if size > _LARGEST_MEMBER or is_spread(leaf):
+        if size > limits.member or is_spread(leaf):
             packs[i].append(i)
         else:
-            packs[kind, filled[kind] // _LARGEST_PACK].append(i)
+            packs[kind, filled[kind] // limits.pack].append(i)
             filled[kind] += size
     return list(packs.values())
 
@@ -126,11 +101,11 @@ def _split(arrays: list[jax.Array], sizes: tuple[int, ...]) -> list[list[jax.Arr
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _cut(arrays: list[jax.Array], sizes: tuple[int, ...]) -> list[list[jax.Array]]:
     """`_split`, at offsets that XLA cannot see. It would compile a kernel for each one."""
-    if len(sizes) <= _MOST_PLAIN_SLICES:
+    if len(sizes) <= _MOST_PLAIN_SLICES or not is_cpu():
         return _split(arrays, sizes)
     offsets = list(np.cumsum([0, *sizes[:-1]], dtype=np.int32))
     # The arrays pass through too, or each slice would get a copy of the code that makes them.
-    arrays, hidden = opaque((arrays, offsets))
+    arrays, hidden = stored_on_cpu((arrays, offsets))
     take = functools.partial(jax.lax.dynamic_slice_in_dim, allow_negative_indices=False)
     return [[take(x, *place) for place in zip(hidden, sizes, strict=True)] for x in arrays]
 

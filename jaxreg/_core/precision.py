@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxreg._backend.platform import where_float64_runs
 from jaxreg._core.display import is_traced
 from jaxreg._core.dtypes import is_float, wide_dtype
 from jaxreg._core.types import PyTree
@@ -30,6 +31,7 @@ def in_precision_of(lead: Any, function: Callable[..., Any], *args: PyTree) -> A
     with (
         jax.core.eval_context() if is_concrete else contextlib.nullcontext(),
         jax.enable_x64(True) if is_double else contextlib.nullcontext(),
+        where_float64_runs() if is_numpy else contextlib.nullcontext(),
         jax.default_matmul_precision("highest"),
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),

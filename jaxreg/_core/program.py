@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ from jaxreg._core.types import PyTree
 
 _OPENED = ("jit", "remat2", "scan")
 
-Apply: TypeAlias = Callable[["Op", Sequence[Any]], list[Any]]
+type Apply = Callable[[Op, Sequence[Any]], list[Any]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -69,7 +70,7 @@ class Op:
         found = {}
         for name, param in self.params.items():
             parts = param if isinstance(param, tuple) else (param,)
-            if jaxprs := [x for x in parts if isinstance(x, core.Jaxpr | core.ClosedJaxpr)]:
+            if jaxprs := [x for x in parts if isinstance(x, core.Jaxpr)]:
                 found[name] = [Program.of(jaxpr).pruned() for jaxpr in jaxprs]
         return found
 
@@ -179,7 +180,7 @@ class Program:
 
     @classmethod
     def of(cls, jaxpr: Any, opened: tuple[str, ...] = _OPENED) -> "Program":
-        inputs = tuple(Value(var.aval) for var in _open(jaxpr).invars)
+        inputs = tuple(Value(var.aval) for var in jaxpr.invars)
         ops: list[Op] = []
         outputs = _flatten(jaxpr, inputs, ops, opened)
         return cls(inputs, tuple(ops), outputs)
@@ -279,9 +280,33 @@ def without_closure(
     `jax.closure_convert` leaves traced integers behind, which a custom derivative then leaks.
     """
     jaxpr = jax.make_jaxpr(function)(argument)
-    body, count = _open(jaxpr), len(jaxpr.consts)
-    return lambda arrays: jax.core.eval_jaxpr(body, arrays[:count], *arrays[count:])[0], list(
-        jaxpr.consts
+    count = len(jaxpr.consts)
+
+    def run(arrays: list[Any]) -> jax.Array:
+        return jax.core.eval_jaxpr(jaxpr, arrays[:count], *arrays[count:])[0]
+
+    return run, list(jaxpr.consts)
+
+
+def repeat_while(
+    op: Op, read: Callable[[Sequence[Value], PyTree], tuple[list[Any], PyTree]]
+) -> list[Any]:
+    """The results of a `while` that gets what it closes over in each round.
+
+    `read(values, state)` returns the arrays of `values`, and the state.
+    """
+    (test,), (body,) = op.bodies["cond_jaxpr"], op.bodies["body_jaxpr"]
+    middle, end = itertools.accumulate([op.params["cond_nconsts"], op.params["body_nconsts"]])
+    if test.outputs[0].shape:  # A vmap has given each lane its own test.
+        return op.apply(read(op.inputs, None)[0])
+
+    def run(program: Program, closure: Sequence[Value], state: list[Any]) -> list[Any]:
+        return program.run(list(itertools.chain(*read(closure, state))))
+
+    return jax.lax.while_loop(
+        lambda state: run(test, op.inputs[:middle], state)[0],
+        lambda state: run(body, op.inputs[middle:end], state),
+        read(op.inputs[end:], None)[0],
     )
 
 
@@ -300,18 +325,10 @@ def _without_idle_starts(op: Op) -> Op:
     return dataclasses.replace(op, inputs=(*op.inputs[:arrays], *starts))
 
 
-def _open(jaxpr: Any) -> Any:
-    # JAX 0.10 wraps a jaxpr and its constants in a ClosedJaxpr; later versions have one class.
-    return jaxpr if isinstance(jaxpr, core.Jaxpr) else jaxpr.jaxpr
-
-
 def _op(equation: Any, inputs: tuple[Value, ...], opened: tuple[str, ...]) -> Op:
     params, outputs = equation.params, tuple(Value(var.aval) for var in equation.outvars)
-    if equation.primitive.name in opened and {"num_carry", "ft_in"} & params.keys():
-        if "num_carry" in params:  # JAX 0.10
-            constants, carries = params["num_consts"], params["num_carry"]
-        else:
-            constants, carries, _ = map(len, params["ft_in"].unpack())
+    if equation.primitive.name == "scan" and "scan" in opened:
+        constants, carries, _ = map(len, params["ft_in"].unpack())
         body = Program.of(params["jaxpr"], opened)
         return Loop(equation, params, inputs, outputs, body, constants, carries)
     return Op(equation, params, inputs, outputs)
@@ -320,9 +337,8 @@ def _op(equation: Any, inputs: tuple[Value, ...], opened: tuple[str, ...]) -> Op
 def _flatten(
     jaxpr: Any, inputs: tuple[Value, ...], ops: list[Op], opened: tuple[str, ...]
 ) -> tuple[Value, ...]:
-    body = _open(jaxpr)
-    known = dict(zip(body.invars, inputs, strict=True))
-    for var, constant in zip(body.constvars, getattr(jaxpr, "consts", ()), strict=True):
+    known = dict(zip(jaxpr.invars, inputs, strict=True))
+    for var, constant in zip(jaxpr.constvars, jaxpr.consts, strict=True):
         known[var] = Value(var.aval, constant)
 
     def read(atoms: Sequence[Any]) -> tuple[Value, ...]:
@@ -331,11 +347,12 @@ def _flatten(
             for atom in atoms
         )
 
-    for equation in body.eqns:
+    for equation in jaxpr.eqns:
         if equation.primitive.name in opened and equation.primitive.name != "scan":
-            outputs = _flatten(equation.params["jaxpr"], read(equation.invars), ops, opened)
+            body = equation.params["call_jaxpr" if "call_jaxpr" in equation.params else "jaxpr"]
+            outputs = _flatten(body, read(equation.invars), ops, opened)
         else:
             ops.append(_op(equation, read(equation.invars), opened))
             outputs = ops[-1].outputs
         known.update(zip(equation.outvars, outputs, strict=True))
-    return read(body.outvars)
+    return read(jaxpr.outvars)

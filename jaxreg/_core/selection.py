@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import fnmatch
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ from jaxreg._core.dtypes import is_array
 from jaxreg._core.leaves import Leaves, Mask, pick, put
 from jaxreg._core.types import PyTree
 
-Where: TypeAlias = Any
+type Where = Any
 _PATHS_SHOWN = 40
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 
@@ -10,7 +10,7 @@ from jaxreg._core.compiled import Packed
 from jaxreg._core.dtypes import is_array, is_float
 from jaxreg._core.types import PyTree
 
-AxisName: TypeAlias = Hashable | None
+type AxisName = Hashable | None
 
 
 def explicit_sharding(array: jax.Array) -> jax.sharding.NamedSharding | None:

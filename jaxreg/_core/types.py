@@ -1,15 +1,15 @@
 """Names for the things that cross the public interface."""
 
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import jax
 
-PyTree: TypeAlias = Any
-Number: TypeAlias = float | jax.Array
-Key: TypeAlias = int | jax.Array
-Mode: TypeAlias = Literal["min", "max"]
-ApplyFn: TypeAlias = Callable[[PyTree, PyTree], PyTree]
-RandomApplyFn: TypeAlias = Callable[[PyTree, PyTree, Any], PyTree]
-LossFn: TypeAlias = Callable[[PyTree, PyTree, Any], Any]
-MetricFn: TypeAlias = Callable[[PyTree, PyTree], jax.Array]
+type PyTree = Any
+type Number = float | jax.Array
+type Key = int | jax.Array
+type Mode = Literal["min", "max"]
+type ApplyFn = Callable[[PyTree, PyTree], PyTree]
+type RandomApplyFn = Callable[[PyTree, PyTree, Any], PyTree]
+type LossFn = Callable[[PyTree, PyTree, Any], Any]
+type MetricFn = Callable[[PyTree, PyTree], jax.Array]

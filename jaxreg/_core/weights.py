@@ -14,7 +14,7 @@ import numpy as np
 from jaxreg._core.leaves import Leaves, Place, pick
 from jaxreg._core.selection import Selection
 
-Shape = tuple[int, ...]
+type Shape = tuple[int, ...]
 
 _KERNEL_WORDS = {"kernel", "kernels", "embedding", "embeddings", "w", "coef", "weights"}
 _OTHER_WORDS = {"bias", "biases", "intercept", "offset", "shift", "scale", "gain", "gamma", "beta"}

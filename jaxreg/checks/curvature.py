@@ -10,11 +10,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg._core.chunks import lanes_for, map_in_chunks
-from jaxreg._core.factorizations import eigh, qr
 from jaxreg._core.keys import Stream, sampler
 from jaxreg.checks.problem import length
 
-Gradient = Callable[[jax.Array], jax.Array]
+type Gradient = Callable[[jax.Array], jax.Array]
 _SWEEPS = 40
 _BALANCE = 1e-5
 
@@ -43,12 +42,12 @@ def leading_directions(
     lanes = lanes_for(lambda: pullback(at))
 
     def sweep(_: Any, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        basis = qr(state[1].T)[0].T
+        basis = jnp.linalg.qr(state[1].T)[0].T
         return basis, map_in_chunks(jax.vmap(lambda v: pullback(v)[0]), basis, lanes)
 
     start = jax.random.normal(sampler(source), (min(2 * number + 4, at.size), at.size), at.dtype)
     basis, images = jax.lax.fori_loop(0, _SWEEPS, sweep, (start, start))
-    values, mixtures = eigh(basis @ images.T)
+    values, mixtures = jnp.linalg.eigh(basis @ images.T)
     values, mixtures = values[::-1][:number], mixtures.T[::-1][:number]
     vectors = mixtures @ basis
     return Directions(values, vectors, mixtures @ images - values[:, None] * vectors)

@@ -3,7 +3,7 @@
 import dataclasses
 import statistics
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,7 @@ from jaxreg._core.moments import Moments, moments, root_mean_square
 from jaxreg._core.types import Number, PyTree
 from jaxreg.checks.report import Report, around, judged
 
-Draw = Callable[[Stream], PyTree]
-AnyReport = TypeVar("AnyReport", bound=Report)
+type Draw = Callable[[Stream], PyTree]
 FEWEST_SAMPLES = 8
 GROUPS = 16
 
@@ -62,13 +61,13 @@ class Plan:
             z + (z**3 + z) / (4 * dof) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * dof**2)
         )
 
-    def mean(
+    def mean[AnyReport: Report](
         self, draw: Draw, source: Stream, conclude: Callable[[Moments], AnyReport]
     ) -> AnyReport:
         """The report on the moments of `draw`."""
         return self._until_conclusive(_sampler(draw, source, self.samples), source, conclude)
 
-    def vector_mean(
+    def vector_mean[AnyReport: Report](
         self, draw: Draw, source: Stream, conclude: Callable[[Groups], AnyReport]
     ) -> AnyReport:
         """The report on the mean of a long vector, whose norm has no plain standard error."""
@@ -138,7 +137,7 @@ class Plan:
             "samples": groups.number,
         }
 
-    def _until_conclusive(
+    def _until_conclusive[AnyReport: Report](
         self, measure: Callable[[Stream], Any], source: Stream, conclude: Callable[[Any], AnyReport]
     ) -> AnyReport:
         if self.rounds == 1:

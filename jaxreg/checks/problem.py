@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from jaxreg._core.compiled import Function, compiled
+from jaxreg._backend.attention import with_plain_attention
+from jaxreg._core.compiled import Packed, compiled
 from jaxreg._core.data import example_count, join_rows
 from jaxreg._core.dtypes import cast_like, is_float, widened
 from jaxreg._core.keys import Stream
@@ -23,7 +24,7 @@ from jaxreg.jacobian.quantities import Quantity
 from jaxreg.noise.draws import Arrays, paths_of, standard_normal
 
 
-def precisely(function: Function) -> Function:
+def precisely[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile a check. The default precision of a GPU's or TPU's products would drown its gap."""
     return compiled(jax.default_matmul_precision("highest")(function))
 
@@ -72,10 +73,13 @@ class Problem:
     def __init__(
         self, apply_fn: ApplyFn, loss: Loss | None, params: PyTree, inputs: PyTree, targets: PyTree
     ) -> None:
-        self.apply_fn, self.loss = apply_fn, loss
         self.params, self.inputs, self.targets = widened((params, inputs, targets))
+        program = trace(lambda: Packed.of(apply_fn(self.params, self.inputs)))[0]
+        self.apply_fn, self.loss = with_plain_attention(apply_fn, program), loss
         self.rows = example_count(inputs, "inputs")
-        self.task = objective(loss, apply_fn(self.params, self.inputs), self.targets, self.rows)
+        self.task = objective(
+            loss, self.apply_fn(self.params, self.inputs), self.targets, self.rows
+        )
 
     @classmethod
     def of(cls, given: Quantity) -> "Problem":

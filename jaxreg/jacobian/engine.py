@@ -4,13 +4,15 @@ J is one example's Jacobian, and H the identity or the Hessian of a loss. The tr
 Σₖ ⟨Jᵀuₖ, JᵀHuₖ⟩ over unit vectors uₖ, or the mean of that over random signs.
 """
 
+import functools
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg._backend.attention import with_plain_attention
 from jaxreg._core.chunks import map_in_chunks, map_in_turn, mean_in_chunks, sum_in_turn
 from jaxreg._core.data import example_count, split_rows
 from jaxreg._core.dtypes import cast_like, is_array, is_float, wide_dtype
@@ -25,7 +27,7 @@ from jaxreg.jacobian.pullback import Pullback
 from jaxreg.jacobian.schedule import Schedule
 from jaxreg.jacobian.streamlining import streamlined
 
-Curvature: TypeAlias = Callable[[jax.Array], jax.Array]
+type Curvature = Callable[[jax.Array], jax.Array]
 """Each example's H times its row of a (batch, width) matrix."""
 
 
@@ -57,17 +59,19 @@ class Jacobian:
         else:
             self._selected = (*pick(selected, arrays), *[False] * len(self._inputs))
 
-        def model(params: list[jax.Array], inputs: list[jax.Array]) -> list[jax.Array]:
+        def model(apply_fn: ApplyFn, params: list[Any], inputs: list[Any]) -> list[jax.Array]:
             outputs = apply_fn(
                 leaves.replace(arrays, params), jax.tree.unflatten(structure, inputs)
             )
             return [output for output in jax.tree.leaves(outputs) if is_float(output)]
 
-        def trace_at(rows: int) -> Program:
+        def trace_at(apply_fn: ApplyFn, rows: int) -> Program:
             inputs = [with_rows(x, rows) for x in self._inputs]
-            return trace(model, self._params, inputs)[0].pruned()
+            return trace(functools.partial(model, apply_fn), self._params, inputs)[0].pruned()
 
-        self.whole = trace_at(self.batch)
+        given = trace_at(apply_fn, self.batch)
+        plain = with_plain_attention(apply_fn, given)
+        self.whole = given if plain is apply_fn else trace_at(plain, self.batch)
         shapes = [output.shape for output in self.whole.outputs]
         if not shapes or (self.batch > 1 and any(s[:1] != (self.batch,) for s in shapes)):
             raise ValueError(
@@ -77,7 +81,9 @@ class Jacobian:
             )
         self.mixing: str | None = None
         try:
-            self._model = program_for_one_example(self.whole, self.batch, trace_at)
+            self._model = program_for_one_example(
+                self.whole, self.batch, functools.partial(trace_at, plain)
+            )
         except MixesExamplesError as reason:
             self._model, self.mixing = self.whole, str(reason)
         self.width = sum(output.size for output in self.whole.outputs) // self.batch
@@ -157,7 +163,7 @@ class Jacobian:
                 return jnp.where(jnp.arange(self.batch)[None, :, None] == example, rows[:, None], 0)
 
             def combine(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-                return x, jnp.tensordot(cast_like(v, x), x, 1)
+                return x, jnp.tensordot(cast_like(v, x), x, 1, precision="highest")
 
             inputs = self._inputs if self.mixing else [x[None] for x in example]
             u = in_batch(shared[:, 0] if own is None else own)

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ from jaxreg.jacobian.products import LEFT, RIGHT, STACK, Factor, Products, Term
 # Holding an element, and passing over it, takes about as long as this many multiply-adds.
 _ELEMENT_COST = 32
 
-Pairing: TypeAlias = Callable[[jax.Array], tuple[jax.Array, jax.Array]]
+type Pairing = Callable[[jax.Array], tuple[jax.Array, jax.Array]]
 """From an array with one entry per backward pass to the two sides of the inner product."""
 
 
@@ -57,6 +57,15 @@ class Factored:
             kinds = tuple(_Kind(f.is_index, self._varies(f)) for f in term.factors)
             groups.setdefault(kinds, []).append(term)
         return groups
+
+    @functools.cached_property
+    def precision(self) -> jax.lax.Precision | None:
+        """The highest that the model asks of these products. A named algorithm counts as full."""
+        asked = jax.tree.leaves([f.precision for term in self.products.terms for f in term.factors])
+        levels = [
+            x if isinstance(x, jax.lax.Precision) else jax.lax.Precision.HIGHEST for x in asked
+        ]
+        return max(levels, key=lambda level: level.value, default=None)
 
     @property
     def is_linear(self) -> bool:
@@ -123,14 +132,15 @@ class Factored:
         )
         terms = []
         for ours, theirs in pairs:
-            grams = [_gram(u, v) for (u, _), (_, v) in zip(sides[ours], sides[theirs], strict=True)]
+            both = zip(sides[ours], sides[theirs], strict=True)
+            grams = [_gram(u, v, self.precision) for (u, _), (_, v) in both]
             terms.append(_dot(*grams) * (2 if is_symmetric and ours != theirs else 1))
         return total(terms)
 
     def formed(self, arrays: Mapping[Value, jax.Array]) -> list[jax.Array]:
         """Each group's share of the gradient: (stack, left, right), after any directions."""
         sizes = self.products.size(LEFT), self.products.size(RIGHT)
-        return [_form(a, b, sizes) for a, b in self.joined(arrays).values()]
+        return [_form(a, b, sizes, self.precision) for a, b in self.joined(arrays).values()]
 
     def _varies(self, factor: Factor) -> bool:
         return any(source in self.varying for source in factor.sources)
@@ -143,21 +153,22 @@ def _is_index(factor: jax.Array) -> bool:
     return jnp.issubdtype(factor.dtype, jnp.integer)
 
 
-def _gram(a: jax.Array, b: jax.Array) -> jax.Array:
+def _gram(a: jax.Array, b: jax.Array, precision: Any) -> jax.Array:
     """(..., stack, s, size) and (..., stack, t, size) give (..., stack, s, t)."""
     if a.ndim > 3 or b.ndim > 3:
         if a is b:
-            return jax.vmap(lambda a: _gram(a, a))(a)
-        return jax.vmap(_gram, [0 if x.ndim > 3 else None for x in (a, b)])(a, b)
+            return jax.vmap(lambda a: _gram(a, a, precision))(a)
+        axes = [0 if x.ndim > 3 else None for x in (a, b)]
+        return jax.vmap(lambda a, b: _gram(a, b, precision), axes)(a, b)
     if _is_index(a) and _is_index(b):
         return a == b.mT
     if _is_index(b):
         return jnp.take_along_axis(a, b.mT, axis=2, mode="promise_in_bounds")
     if _is_index(a):
-        return _gram(b, a).mT
+        return _gram(b, a, precision).mT
     if a.shape[:2] == b.shape[:2] == (1, 1):
         return jnp.sum(a.ravel() * b.ravel()).reshape(1, 1, 1)
-    return jax.lax.dot_general(a, b, (([2], [2]), ([0], [0])))
+    return jax.lax.dot_general(a, b, (([2], [2]), ([0], [0])), precision)
 
 
 def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -167,12 +178,12 @@ def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.sum(a.astype(b.dtype) * b if a.dtype == bool else a * b.astype(a.dtype))
 
 
-def _form(a: jax.Array, b: jax.Array, sizes: tuple[int, int]) -> jax.Array:
+def _form(a: jax.Array, b: jax.Array, sizes: tuple[int, int], precision: Any) -> jax.Array:
     if a.ndim > 3 or b.ndim > 3:
         axes = [0 if x.ndim > 3 else None for x in (a, b)]
-        return jax.vmap(lambda a, b: _form(a, b, sizes), axes)(a, b)
+        return jax.vmap(lambda a, b: _form(a, b, sizes, precision), axes)(a, b)
     if _is_index(b):
-        return _form(b, a, sizes[::-1]).mT
+        return _form(b, a, sizes[::-1], precision).mT
     if _is_index(a):
         return jax.vmap(lambda rows, x: jax.ops.segment_sum(x, rows, sizes[0]))(a[..., 0], b)
-    return jnp.einsum("sti,stj->sij", a, b)
+    return jnp.einsum("sti,stj->sij", a, b, precision=precision)

@@ -1,7 +1,6 @@
 """A user's loss, as one number for each example."""
 
 from collections.abc import Callable
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ from jaxreg._core.leaves import Leaves
 from jaxreg._core.sharding import replicated, sharded_like, vary_like
 from jaxreg._core.types import PyTree
 
-Loss: TypeAlias = Callable[[PyTree, PyTree], jax.Array]
+type Loss = Callable[[PyTree, PyTree], jax.Array]
 
 
 def example_losses(loss: Loss | None, outputs: PyTree, targets: PyTree, rows: int) -> jax.Array:

@@ -1,7 +1,7 @@
 """What is known about an array of the backward pass: the disjoint parts that are not zero."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from jaxreg._core.program import Op, Value
 from jaxreg.jacobian.products import Products
@@ -45,9 +45,9 @@ class Part(NamedTuple):
         return isinstance(a, Box) and isinstance(b, Box) and a.is_clear_of(b)
 
 
-Parts: TypeAlias = tuple[Part, ...]
+type Parts = tuple[Part, ...]
 
-Rule: TypeAlias = Callable[[Op, Sequence[Parts]], Sequence[Parts | None]]
+type Rule = Callable[[Op, Sequence[Parts]], Sequence[Parts | None]]
 """From the parts of an operation's inputs to those of each output; `None` where it cannot tell."""
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -16,11 +16,13 @@ class Factor(NamedTuple):
     """One side of the outer products: `read(*sources)` has shape (stack, positions, size).
 
     With `is_index` it holds, in a last axis of length 1, the place of the 1 in one-hot vectors.
+    `precision` is that which the model asked of the product.
     """
 
     sources: tuple[Value, ...]
     read: Callable[..., jax.Array]
     is_index: bool = False
+    precision: Any = None
 
     def then(self, function: Callable[[jax.Array], jax.Array]) -> "Factor":
         return self._replace(read=lambda *arrays: function(self.read(*arrays)))

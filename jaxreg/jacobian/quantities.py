@@ -4,9 +4,9 @@ from typing import Literal, NamedTuple
 
 import jax
 
+from jaxreg._backend.convolutions import with_quick_convolutions
 from jaxreg._core.arguments import count
 from jaxreg._core.compiled import Packed, compiled
-from jaxreg._core.convolutions import with_quick_convolutions
 from jaxreg._core.data import as_arrays, example_count
 from jaxreg._core.dtypes import cast_like, is_array
 from jaxreg._core.keys import Stream, stream
@@ -18,7 +18,7 @@ from jaxreg.jacobian.engine import Curvature, Jacobian
 from jaxreg.jacobian.losses import Loss, LossSurface, example_losses
 from jaxreg.jacobian.probes import Probes
 
-Kind = Literal["weights", "inputs", "gauss-newton", "loss gradient"]
+type Kind = Literal["weights", "inputs", "gauss-newton", "loss gradient"]
 
 
 class Quantity(NamedTuple):

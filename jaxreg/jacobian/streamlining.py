@@ -14,10 +14,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxreg._core.convolutions import apply_quickly
+from jaxreg._backend.convolutions import apply_quickly
+from jaxreg._core.primitives import ELEMENTWISE, REDUCTIONS
 from jaxreg._core.program import Interpreter, Op, Value, trace
 from jaxreg._core.types import PyTree
-from jaxreg.jacobian.primitives import ELEMENTWISE, REDUCTIONS
 
 
 def streamlined(function: Callable[[PyTree], jax.Array]) -> Callable[[PyTree], jax.Array]:

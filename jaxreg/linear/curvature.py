@@ -1,13 +1,12 @@
 """The Hessian XᵀX/n of the squared loss, held as that matrix or as the columns that make it."""
 
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jaxreg._backend.fusion import stored_on_cpu
 from jaxreg._core.branching import either
-from jaxreg._core.factorizations import unbatched
-from jaxreg._core.packing import opaque
 
 
 class Gram(NamedTuple):
@@ -53,7 +52,7 @@ class Columns(NamedTuple):
         return self.columns.T if self.copy is None else self.copy
 
     def for_loop(self) -> "Columns":
-        return Columns(self.columns, opaque(self.columns.T))
+        return Columns(self.columns, stored_on_cpu(self.columns.T))
 
     @property
     def few(self) -> int:
@@ -72,7 +71,7 @@ class Columns(NamedTuple):
     def among(self, features: jax.Array) -> "Curvature":
         part = take(self.transposed, features, 0)
         is_square_enough = len(features) <= 2 * len(self.columns)
-        return Gram(part @ part.T) if is_square_enough else Columns(opaque(part.T), part)
+        return Gram(part @ part.T) if is_square_enough else Columns(stored_on_cpu(part.T), part)
 
     def solve(self, is_free: jax.Array, extra: jax.Array, target: jax.Array) -> jax.Array:
         """As `Gram.solve`, through Woodbury's identity."""
@@ -83,7 +82,7 @@ class Columns(NamedTuple):
         return inverse * target - _solve_positive(kernel, scaled @ target) @ scaled
 
 
-Curvature: TypeAlias = Gram | Columns
+type Curvature = Gram | Columns
 
 
 def solve_among(
@@ -132,7 +131,6 @@ def leading(scores: jax.Array, count: int) -> jax.Array:
     return jax.lax.top_k(scores.astype(jnp.float32), count)[1]
 
 
-@unbatched
 def _solve_positive(matrix: jax.Array, target: jax.Array) -> jax.Array:
     factor = jax.lax.linalg.cholesky(matrix.T, symmetrize_input=False)
     return jax.scipy.linalg.cho_solve((factor, True), target)

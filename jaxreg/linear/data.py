@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypedDict, TypeVar
+from typing import Any, TypedDict
 
 import jax
 import numpy as np
 
+from jaxreg._backend.platform import is_cpu
 from jaxreg._core.arguments import above, nonnegative_entries
 from jaxreg._core.data import as_matrix, require_finite
 from jaxreg._core.display import is_traced
@@ -16,7 +17,6 @@ from jaxreg._core.tables import require_one_order
 from jaxreg._core.types import PyTree
 from jaxreg.linear.results import with_names
 
-Result = TypeVar("Result")
 NO_TARGETS = object()
 
 
@@ -56,7 +56,7 @@ class Data:
     def is_on_host(self) -> bool:
         """Whether NumPy can work on it as it is, with no accelerator to prefer."""
         is_numpy = isinstance(self.X, np.ndarray) and not is_traced(self)
-        return is_numpy and jax.default_backend() == "cpu"
+        return is_numpy and is_cpu()
 
     @property
     def shares(self) -> Any:
@@ -69,7 +69,7 @@ class Data:
         return dataclasses.replace(self, X=None, y=None, weights=None)
 
 
-def solved(
+def solved[Result](
     solve: Callable[..., Result],
     X: Any,
     y: Any,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxreg._core.display import is_traced
 from jaxreg._core.types import PyTree
 
-Map = Callable[[PyTree], PyTree]
+type Map = Callable[[PyTree], PyTree]
 
 
 def frozen(tree: PyTree) -> PyTree:

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg._backend.platform import by_platform
 from jaxreg._core.branching import either
 from jaxreg._core.display import is_traced
-from jaxreg._core.factorizations import eigh, qr, unbatched
 from jaxreg.linear.curvature import Curvature, Gram
 from jaxreg.linear.data import Data
 from jaxreg.linear.implicit import frozen
@@ -86,7 +86,7 @@ def host_products(data: Data, moments: Moments) -> tuple[np.ndarray, np.ndarray]
 @jax.jit
 def _eigenpairs(data: Data, moments: Moments) -> Any:
     products = _products(moments.curvature, _units(data, moments), data.is_uniform)
-    return eigh(products, symmetrize_input=False)
+    return jnp.linalg.eigh(products, symmetrize_input=False)
 
 
 def _products(curvature: Curvature, units: Any, is_uniform: bool) -> Any:
@@ -136,12 +136,12 @@ def _by_qr(data: Data, moments: Moments, with_left: bool) -> Spectrum:
     is_graded = jnp.min(lengths, where=lengths > 0, initial=jnp.inf) < eps**0.2 * jnp.max(lengths)
     if data.is_tall:
         features = len(units)
-        q, r = qr(jnp.hstack([A, y]))
+        q, r = jnp.linalg.qr(jnp.hstack([A, y]))
         right, values, turn = _svd(r[:features, :features].T, is_graded)
         right, basis, left = right[back].T, None, q[:, :features] @ turn.T
         projections, vectors = (turn @ r[:features, features:]).T, right
     else:
-        q, r = qr(A.T)
+        q, r = jnp.linalg.qr(A.T)
         right, values, left = _svd(r, is_graded)
         right, basis, left = right.T, q[back].T / units, left.T
         projections, vectors = y.T @ left, right @ q[back].T
@@ -170,11 +170,10 @@ def _svd(matrix: jax.Array, is_graded: jax.Array) -> tuple[jax.Array, jax.Array,
     """LAPACK's default finds small singular values only to within the rounding of large ones."""
 
     def by(algorithm: Any) -> Any:
-        return lambda: tuple(unbatched(jax.lax.linalg.svd)(matrix, algorithm=algorithm))
+        return lambda: tuple(jax.lax.linalg.svd(matrix, algorithm=algorithm))
 
     def careful() -> Any:
-        kinds = jax.lax.linalg.SvdAlgorithm
-        return jax.lax.platform_dependent(tpu=by(None), default=by(kinds.QR))
+        return by_platform(by(jax.lax.linalg.SvdAlgorithm.QR), tpu=by(None))  # A TPU has no other.
 
     return either(is_graded, careful, by(None))
 

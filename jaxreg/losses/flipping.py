@@ -10,7 +10,7 @@ import numpy as np
 from jaxreg._core.arguments import chance, count
 from jaxreg._core.data import as_array
 from jaxreg._core.dtypes import cast_like
-from jaxreg._core.keys import Stream, integers, named, occurs, stream
+from jaxreg._core.keys import Stream, integers, named, occurs, sampler, stream
 from jaxreg._core.sharding import replicated, sharded_like
 from jaxreg._core.types import Key, Number
 from jaxreg.losses.labels import Labels, Spread, spreads_over_others
@@ -72,7 +72,8 @@ def flipped(
         choices = ranks[..., -1] - skips
         rank = 1 + integers(named(source, "class"), own.shape, choices)
         rank += jnp.where(rank >= at(ranks, own), skips, 0)
-        others = jnp.vectorize(jnp.searchsorted, signature="(k),()->()")(ranks, rank)
-    noisy = jnp.where(occurs(source, own.shape, rate) & (choices > 0), others, own)
+        search = functools.partial(jnp.searchsorted, method="scan_unrolled")  # One kernel.
+        others = jnp.vectorize(search, signature="(k),()->()")(ranks, rank)
+    noisy = jnp.where(occurs(sampler(source), own.shape, rate) & (choices > 0), others, own)
     noisy = sharded_like(noisy, labels.number)
     return jnp.where(labels.is_bad | jnp.isnan(rate), allowed.shape[-1], noisy)

@@ -1,6 +1,6 @@
 """Class labels as people hold them. A concrete bad label raises; a traced one is flagged."""
 
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jaxreg._core.data import as_array
 from jaxreg._core.display import is_traced
 from jaxreg._core.dtypes import is_float
 
-Spread: TypeAlias = Literal["all", "others"]
+type Spread = Literal["all", "others"]
 _SKIPPING = "to skip a label, pass ignore_index="
 
 

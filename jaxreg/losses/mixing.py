@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxreg._core.arguments import count, nonnegative
 from jaxreg._core.data import as_pair
-from jaxreg._core.dtypes import cast_like, is_float, wide_dtype, widen
+from jaxreg._core.dtypes import cast_like, is_float, root, wide_dtype, widen
 from jaxreg._core.keys import as_key, salted
 from jaxreg._core.sharding import take_rows
 from jaxreg._core.types import Key, Number, PyTree
@@ -61,8 +61,7 @@ def _mixed(key: jax.Array, batch: PyTree, alpha: Number, per_example: bool) -> P
     rows = len(jax.tree.leaves(batch)[0])
     partners = jax.random.permutation(salted(key, "partners"), rows)
     alpha = widen(alpha)
-    safe = jnp.where(alpha > 0, alpha, 1)  # The sampler never ends for NaN.
-    drawn = jax.random.beta(key, safe, safe, (rows if per_example else 1,), alpha.dtype)
+    drawn = _symmetric_beta(key, jnp.where(alpha > 0, alpha, 1), rows if per_example else 1)
     share = jnp.where(alpha > 0, drawn, 1 + 0 * alpha)
 
     def mix(x: jax.Array) -> jax.Array:
@@ -71,3 +70,15 @@ def _mixed(key: jax.Array, batch: PyTree, alpha: Number, per_example: bool) -> P
         return cast_like(own * wide + (1 - own) * take_rows(wide, partners), x)
 
     return jax.tree.map(mix, batch)
+
+
+def _symmetric_beta(key: jax.Array, alpha: jax.Array, size: int) -> jax.Array:
+    """Draws from Beta(alpha, alpha) by a formula. `jax.random.beta` loops until one is accepted.
+
+    For uniform u and angle, `t = cos(angle)·√(u^(-1/alpha) - 1)` is Student's t with 2·alpha degrees
+    of freedom, over the root of that number. Then `(1 + t/√(1 + t²))/2` has this distribution.
+    """
+    u, turn = jax.random.uniform(key, (2, size), alpha.dtype)
+    exponent = jnp.log1p(-u) / alpha
+    side = jnp.cos(2 * jnp.pi * turn) * root(-jnp.expm1(exponent))
+    return jnp.clip((1 + side / jnp.sqrt(jnp.exp(exponent) + side * side)) / 2, 0, 1)

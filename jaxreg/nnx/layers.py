@@ -12,7 +12,7 @@ from jaxreg._core.dtypes import widen
 from jaxreg._core.types import Number, PyTree
 from jaxreg.noise.multiplicative import SharedAxes
 
-Rngs = nnx.Rngs | nnx.RngStream | None
+type Rngs = nnx.Rngs | nnx.RngStream | None
 
 
 class Hyperparameter(nnx.Variable):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from jaxreg._core.selection import Where, as_selection
 from jaxreg._core.types import Key, Number, PyTree
 from jaxreg.noise.draws import Arrays, Paths, events, paths_of, standard_normal
 
-SharedAxes: TypeAlias = int | Sequence[int]
+type SharedAxes = int | Sequence[int]
 FACTOR_LABEL = "jaxreg.dropout"  # By which `checks.dropout` finds the factors in a traced model.
 
 

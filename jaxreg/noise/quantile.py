@@ -19,7 +19,7 @@ _LOW, _HIGH = _OFFSET**0.5, (_OFFSET + 16) ** 0.5
 
 
 def normal(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    if dtype != np.float32 or jax.default_backend() != "cpu":
+    if dtype != np.float32:
         return jax.random.normal(key, shape, dtype)
     return quantile(jax.random.uniform(key, shape, dtype, np.nextafter(np.float32(-1), 0), 1))
 

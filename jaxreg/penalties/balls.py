@@ -1,14 +1,16 @@
 """Budgets on the norm of all the selected leaves together."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxreg._backend.fusion import stored_on_gpu
+from jaxreg._backend.reductions import sums
 from jaxreg._core.arguments import limit
-from jaxreg._core.reductions import largest, sums
 from jaxreg._core.selection import Where
-from jaxreg.penalties.euclidean import norm, within_norms
+from jaxreg.penalties.euclidean import norm_near, step_into_ball, within_norms
 from jaxreg.penalties.groups import excess
 from jaxreg.penalties.penalty import Penalty, single
 from jaxreg.penalties.settings import Setting, setting
@@ -35,13 +37,15 @@ def l2_ball(radius: Setting, *, where: Where = None) -> Penalty:
 
 class L2Ball(JointConstraint):
     radius: Any
-    name = "l2_ball"
+    name, rescales = "l2_ball", True
 
     def violation(self, blocks: Arrays) -> jax.Array:
-        return excess(norm(blocks, None), self.radius)
+        return excess(norm_near(self.radius, blocks, None), self.radius)
 
-    def projection(self, blocks: Arrays, steps: Arrays) -> Arrays:
-        return within_norms(blocks, steps, None, self.radius, None)
+    def projection(self, blocks: Arrays, steps: Arrays, starts: Arrays | None) -> Arrays:
+        if starts is None:
+            return within_norms(blocks, steps, None, self.radius, None)
+        return step_into_ball(blocks, steps, starts, self.radius, None)
 
 
 class L1Ball(JointConstraint):
@@ -51,16 +55,17 @@ class L1Ball(JointConstraint):
     def violation(self, blocks: Arrays) -> jax.Array:
         return excess(sums(([jnp.abs(w)] for w in blocks), None)[0], self.radius)
 
-    def projection(self, blocks: Arrays, steps: Arrays) -> Arrays:
+    def projection(self, blocks: Arrays, steps: Arrays, starts: Arrays | None) -> Arrays:
         """`step·max(|w|/step - θ, 0)` with the sign of w, for the θ that spends the radius.
 
         θ is held as a float and a correction: alone it could not cut 1e20 down to 0.5.
         """
         radius = jnp.minimum(self.radius, jnp.finfo(self.radius.dtype).max)
-        level = _level(*jax.lax.stop_gradient((blocks, steps, radius)))
-        surplus, rate = _surplus(level, blocks, steps, radius)
+        blocks, steps = stored_on_gpu((blocks, steps)) if steps[0].ndim else (blocks, steps)
+        bounds = _bounds(*jax.lax.stop_gradient((blocks, steps, radius, starts)))
+        level, surplus, rate = _level(*bounds, blocks, steps, radius)
         is_inside = (level == 0) & (surplus <= 0)
-        correction = jnp.where(is_inside, 0, surplus) / rate
+        correction = jnp.where(is_inside, 0, surplus) / jnp.where(rate == 0, 1, rate)
 
         def shrink(w: jax.Array, step: jax.Array) -> jax.Array:
             height = jnp.abs(w) / step - level
@@ -71,26 +76,46 @@ class L1Ball(JointConstraint):
         return list(map(shrink, blocks, steps))
 
 
-def _level(blocks: Arrays, steps: Arrays, radius: jax.Array) -> jax.Array:
-    """θ, by Newton's method from below (Michelot's iteration), which needs no sort.
+def _bounds(
+    blocks: Arrays, steps: Arrays, radius: jax.Array, starts: Arrays | None
+) -> tuple[jax.Array, jax.Array]:
+    """A lower and an upper bound on θ."""
+    if starts is None:  # No single entry may be left with more than the radius.
+        pairs = zip(blocks, steps, strict=True)
+        rows = ([(jnp.abs(w) - radius) / step, jnp.abs(w) / step] for w, step in pairs)
+        low, top = sums(rows, None, maxima=2)
+        return low, top
+    # Nor may the entries that were in use. That is θ itself, unless a sign or a zero has changed.
+    triples = zip(starts, blocks, steps, strict=True)
+    size, rate = sums(([jnp.sign(x) * w, jnp.where(x == 0, 0, s)] for x, w, s in triples), None)
+    surplus = size * (1 - 64 * jnp.finfo(size.dtype).eps) - radius  # Safe from rounding.
+    return jnp.where(surplus > 0, surplus / rate, 0), jnp.full_like(size, jnp.inf)
+
+
+@jax.custom_jvp
+def _level(
+    low: jax.Array, top: jax.Array, blocks: Arrays, steps: Arrays, radius: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """θ and its `_surplus`, by Newton's method from below (Michelot's iteration), with no sort.
 
     The norm is convex and piecewise linear in θ, so each step drops entries or is the last.
     """
     tolerance = 8 * jnp.finfo(radius.dtype).eps * radius
 
-    def capping_each_at(budget: Any) -> jax.Array:
-        pairs = zip(blocks, steps, strict=True)
-        return largest(((jnp.abs(w) - budget) / step for w, step in pairs), None, 0)
-
-    def improve(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        level = state[1]
+    def improve(state: Any) -> Any:
+        level = state[0]
         surplus, rate = _surplus(level, blocks, steps, radius)
         higher = jnp.clip(level + surplus / rate, jnp.nextafter(level, jnp.inf), top)
-        return level, jnp.where(surplus > tolerance, higher, level)
+        return jnp.where(surplus > tolerance, higher, level), level, surplus, rate
 
-    # No single entry may be left with more than the radius.
-    top, start = capping_each_at(0), capping_each_at(radius)
-    return jax.lax.while_loop(lambda s: s[1] > s[0], improve, (-1 - start, start))[1]
+    return jax.lax.while_loop(lambda s: s[0] > s[1], improve, (low, -1 - low, low, low))[1:]
+
+
+@_level.defjvp
+def _level_jvp(primals: Any, tangents: Any) -> Any:
+    found = _level(*primals)
+    changes = jax.jvp(functools.partial(_surplus, found[0]), primals[2:], tangents[2:])[1]
+    return found, (jnp.zeros_like(found[0]), *changes)
 
 
 def _surplus(level: Any, blocks: Arrays, steps: Arrays, radius: Any) -> tuple[jax.Array, jax.Array]:

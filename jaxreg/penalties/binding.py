@@ -48,10 +48,11 @@ class Binding:
                 parts += term.values(list(map(widen, own)))
         return total(parts)
 
-    def prox(self, ws: Arrays, steps: Arrays) -> Arrays:
+    def prox(self, ws: Arrays, steps: Arrays, starts: Arrays | None = None) -> Arrays:
+        """`Term.proxes`, for the sum of the terms."""
         for term, mask in self._pairs():
             own = pick(steps, mask)
-            ws = put(ws, mask, term.proxes(pick(ws, mask), own))
+            ws = put(ws, mask, term.proxes(pick(ws, mask), own, starts and pick(starts, mask)))
             if term.stage is Stage.MERGES:
                 steps = put(steps, mask, term.merged_steps(own))  # type: ignore[attr-defined]
         return ws
@@ -70,10 +71,10 @@ class Binding:
         return scales
 
     def outside(self, params: Arrays) -> list[Any]:
-        """For each leaf, whether it breaks a constraint that ties its entries together."""
+        """For each leaf, whether it breaks a constraint whose projection could wipe out entries."""
         flags: list[Any] = [False] * len(params)
         for term, mask in self._pairs():
-            if term.is_constraint and not term.is_elementwise:
+            if term.is_constraint and not (term.is_elementwise or term.rescales):
                 own = pick(params, mask)
                 flags = put(flags, mask, [_violation(term, own) > _tolerance(own)] * len(own))
         return flags

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg._backend.fusion import stored_on_cpu, stored_on_gpu
+from jaxreg._backend.reductions import sums
 from jaxreg._core import arguments
 from jaxreg._core.display import is_traced
 from jaxreg._core.dtypes import cast_like
-from jaxreg._core.packing import opaque
-from jaxreg._core.reductions import sums
 from jaxreg._core.selection import Where
 from jaxreg.penalties.order_statistics import largest_entries
 from jaxreg.penalties.penalty import Penalty, single
@@ -48,23 +48,26 @@ class TopK(JointConstraint):
     name, is_convex = "top_k", False
 
     def violation(self, blocks: Arrays) -> jax.Array:
-        k, validity = self._budget(blocks, _top(blocks))
-        (nonzeros,) = sums(([(w != 0).astype(jnp.int32)] for w in blocks), None)
+        rows = ([jnp.isnan(w).astype(jnp.int32), (w != 0).astype(jnp.int32)] for w in blocks)
+        lost, nonzeros = sums(rows, None)
+        k, validity = self._budget(blocks, lost == 0)
         return cast_like(nonzeros > k, validity) * validity
 
-    def projection(self, blocks: Arrays, steps: Arrays) -> Arrays:
+    def projection(self, blocks: Arrays, steps: Arrays, starts: Arrays | None) -> Arrays:
         # Zeroing an entry costs w²/step.
         costs = [w * jax.lax.rsqrt(step) for w, step in zip(blocks, steps, strict=True)]
-        top = _top(costs)
-        k, validity = self._budget(blocks, top)
-        kept = largest_entries(costs, k, top)
+        if steps[0].ndim:  # Each round of the search reads the costs.
+            blocks, costs = stored_on_gpu((blocks, stored_on_cpu(costs)))
+        k = self._k(sum(w.size for w in blocks))[0]
+        kept, top = largest_entries(costs, k, starts and [start != 0 for start in starts])
+        validity = self._budget(blocks, top >= 0)[1]
         return [validity * jnp.where(keep, w, 0) for keep, w in zip(kept, blocks, strict=True)]
 
     def scales(self, scales: Arrays) -> Arrays:
         # Or weights without a gradient yet would all be dropped first, whatever their size.
         size = sum(x.size for x in scales)
-        mean = sums(([cast_like(x, scales[0])] for x in scales), None)[0] / size
-        least = opaque(jnp.where(self._k(size)[0] < size, mean, 0))
+        mean = sums(([cast_like(x, scales[0])] for x in scales), None, is_costly=True)[0] / size
+        least = stored_on_cpu(jnp.where(self._k(size)[0] < size, mean, 0))
         return [jnp.maximum(x, cast_like(least, x)) for x in scales]
 
     def check(self, paths: list[str], ws: list[Any]) -> None:
@@ -82,10 +85,10 @@ class TopK(JointConstraint):
         k = jnp.round(self.fraction * float(size)).astype(jnp.int32)
         return jnp.where(self.fraction == 1, size, jnp.minimum(k, size)), jnp.array(True)
 
-    def _budget(self, blocks: Arrays, top: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """k, and a factor of 1 that is NaN if k is invalid or the largest entry is NaN."""
+    def _budget(self, blocks: Arrays, has_no_nan: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """k, and a factor of 1 that is NaN if k is invalid or an entry is NaN."""
         k, is_valid = self._k(sum(w.size for w in blocks))
-        return k, cast_like(jnp.where(is_valid & (top >= 0), 1, jnp.nan), top)
+        return k, cast_like(jnp.where(is_valid & has_no_nan, 1, jnp.nan), blocks[0])
 
 
 class TopKPerLeaf(LeafTerm):
@@ -97,7 +100,10 @@ class TopKPerLeaf(LeafTerm):
         return self._joint().violation([w])
 
     def prox(self, w: jax.Array, step: jax.Array) -> jax.Array:
-        return self._joint().projection([w], [positive(step)])[0]
+        return self._joint().projection([w], [positive(step)], None)[0]
+
+    def warm_prox(self, w: jax.Array, step: jax.Array, start: jax.Array) -> jax.Array:
+        return self._joint().projection([w], [positive(step)], [start])[0]
 
     def scales(self, scales: Arrays) -> Arrays:
         return [self._joint().scales([x])[0] for x in scales]
@@ -108,13 +114,6 @@ class TopKPerLeaf(LeafTerm):
 
     def _joint(self) -> TopK:
         return TopK(self.k, self.fraction)
-
-
-def _top(arrays: Arrays) -> jax.Array:
-    """The largest size, or NaN. A maximum alone may drop that."""
-    sizes = list(map(jnp.abs, jax.lax.stop_gradient(arrays)))
-    top, whole = sums(zip(sizes, sizes, strict=True), None, maxima=1)
-    return jnp.where(jnp.isnan(whole), whole, top)
 
 
 def _nearest_whole(name: str, value: Any) -> Any:

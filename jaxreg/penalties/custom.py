@@ -14,7 +14,7 @@ from jaxreg.penalties.penalty import Penalty, single
 from jaxreg.penalties.settings import Setting, setting
 from jaxreg.penalties.term import LeafTerm, Stage
 
-Formula = Callable[..., jax.Array]
+type Formula = Callable[..., jax.Array]
 
 
 def custom_penalty(

@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxreg._backend.reductions import Axes, largest, sums
 from jaxreg._core.dtypes import root
-from jaxreg._core.reductions import Axes, largest, sums
 from jaxreg.penalties.term import Arrays
 
 _MOST_ITERATIONS = 100
@@ -19,9 +19,13 @@ _MOST_ITERATIONS = 100
 
 def norm(arrays: Arrays, axes: Axes) -> jax.Array:
     """It neither overflows nor underflows, and has gradient 0 at zero."""
-    info = jnp.finfo(arrays[0].dtype)
-    top = largest(map(jnp.abs, jax.lax.stop_gradient(arrays)), axes)
-    unit = jnp.clip(top, info.tiny, 1 / info.tiny)
+    return norm_near(largest(map(jnp.abs, jax.lax.stop_gradient(arrays)), axes), arrays, axes)
+
+
+def norm_near(scale: Any, arrays: Arrays, axes: Axes) -> jax.Array:
+    """`norm` in one pass. It is 0 or infinite if it is not within about 10¹⁹ times `scale`."""
+    tiny = jnp.finfo(arrays[0].dtype).tiny
+    unit = jnp.clip(jax.lax.stop_gradient(scale), tiny, 1 / tiny)
     return unit * root(*sums(([jnp.square(x * (1 / unit))] for x in arrays), axes))
 
 
@@ -33,7 +37,7 @@ def within_norms(ws: Arrays, steps: Arrays, least: Any, most: Any, axes: Axes) -
     size = norm(ws, axes)
     target = jnp.where(size > most, most, size if least is None else jnp.maximum(size, least))
     is_inside, is_empty = size == target, (size == 0) | (target == 0)
-    if steps[0].size == 1 and all(step is steps[0] for step in steps):
+    if _is_uniform(steps):
         factor = target / jnp.where(is_inside | is_empty, 1, size)
         return [w * jnp.where(is_inside | (size == 0), 1, factor) for w in ws]
 
@@ -55,6 +59,39 @@ def within_norms(ws: Arrays, steps: Arrays, least: Any, most: Any, axes: Axes) -
     return [jnp.where(is_inside, w, v + 0 * size) for w, v in zip(ws, results, strict=True)]
 
 
+def step_into_ball(ws: Arrays, steps: Arrays, starts: Arrays, radius: Any, axes: Axes) -> Arrays:
+    """`within_norms` with no lower limit and no search, for an optimizer that began at `starts`.
+
+    λ is the multiplier of the constraint once it is linearized at `starts`, as in sequential
+    quadratic programming. Scaling onto the sphere then removes an error that is of second order in
+    the step. The fixed points are those of the exact projection.
+    """
+    if _is_uniform(steps):
+        return within_norms(ws, steps, None, radius, axes)
+    triples = zip(starts, ws, steps, strict=True)
+    overlap, weight = sums(([x * (w - x / 2), x * x * step] for x, w, step in triples), axes)
+    radius = jnp.minimum(radius, float(jnp.finfo(weight.dtype).max) ** 0.5 / 2)
+    excess = overlap - radius * radius / 2
+    is_active = (excess > 0) & (excess < jnp.inf)
+    multiplier = _ratio(jnp.where(is_active, excess, 0), weight)
+    shrunk = [w / (1 + multiplier * step) for w, step in zip(ws, steps, strict=True)]
+    length = root(*sums(([w * w] for w in shrunk), axes, is_costly=True))
+    is_inside = (length < radius) & ~is_active
+    factor = jnp.where(is_inside, 1, _ratio(radius, jnp.where(is_inside, radius, length)))
+    return [w * factor for w in shrunk]
+
+
+def secular_step(guess: jax.Array, axes: Axes, cs: Arrays, ds: Arrays, a: jax.Array) -> jax.Array:
+    """One Newton step from `guess` toward `secular_root`, or infinity if the sums overflow.
+
+    It never passes the root, so a root of 0 is found exactly. It falls short by less than the
+    spread of a·d, and by much less from a good guess.
+    """
+    x = jnp.maximum(guess, float(jnp.finfo(guess.dtype).tiny) ** 0.25)
+    step, _, decline = _newton(x, axes, cs, ds, a)
+    return jnp.where(decline == jnp.inf, jnp.inf, jnp.maximum(x + step, 0))
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def secular_root(axes: Axes, cs: Arrays, ds: Arrays, a: jax.Array) -> jax.Array:
     """For each group, the smallest x ≥ 0 with `Σ (c / (a·d + x))² ≤ 1`, where a·d ≥ 0.
@@ -66,7 +103,7 @@ def secular_root(axes: Axes, cs: Arrays, ds: Arrays, a: jax.Array) -> jax.Array:
 
     def improve(state: Any) -> Any:
         x, _, iteration = state
-        step, length = _newton(x, axes, cs, ds, a)
+        step, length, _ = _newton(x, axes, cs, ds, a)
         is_far = jnp.any((length > 1 + tolerance) | ((length < 1 - tolerance) & (x > least)))
         return jnp.maximum(x + step, least), is_far, iteration + 1
 
@@ -88,14 +125,14 @@ def _secular_root_jvp(axes: Axes, primals: Any, tangents: Any) -> tuple[jax.Arra
 
 def _newton(
     x: jax.Array, axes: Axes, cs: Arrays, ds: Arrays, a: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Newton's step, and the length of the vector of ratios."""
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Newton's step, the length of the vector of ratios, and -½ the derivative of its square."""
     # Tied to x, or XLA would store the products before the loop.
     inverses = [_ratio(1, (a + 0 * x) * d + x) for d in ds]
     squares = [jnp.square(c * inverse) for c, inverse in zip(cs, inverses, strict=True)]
     square, decline = sums(([q, q * u] for q, u in zip(squares, inverses, strict=True)), axes)
     length = root(square)
-    return (length - 1) * _ratio(square, decline), length
+    return (length - 1) * _ratio(square, decline), length, decline
 
 
 def _filled(results: Arrays, gaps: Arrays, is_short: Any, target: Any, axes: Axes) -> Arrays:
@@ -107,6 +144,10 @@ def _filled(results: Arrays, gaps: Arrays, is_short: Any, target: Any, axes: Axe
     missing = jnp.maximum(target**2 - norm(results, axes) ** 2, 0)
     share = root(_ratio(missing, *sums(zip(free), axes)))
     return [v + share * each for v, each in zip(results, free, strict=True)]
+
+
+def _is_uniform(steps: Arrays) -> bool:
+    return steps[0].size == 1 and all(step is steps[0] for step in steps)
 
 
 def _negated(arrays: Arrays, like: Arrays) -> Arrays:

@@ -2,14 +2,14 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from jaxreg._core.leaves import Leaves, pick
 from jaxreg._core.selection import Selection, Where, as_selection
 
-GroupAxis: TypeAlias = int | Sequence[int]
+type GroupAxis = int | Sequence[int]
 
 
 def require_axes(name: str, axes: tuple[int, ...], paths: list[str], ws: list[Any]) -> None:

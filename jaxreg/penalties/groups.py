@@ -9,7 +9,14 @@ import jax.numpy as jnp
 from jaxreg._core.arguments import as_axes, fraction, limit
 from jaxreg._core.selection import Where
 from jaxreg._core.types import Number
-from jaxreg.penalties.euclidean import norm, secular_root, within_norms
+from jaxreg.penalties.euclidean import (
+    norm,
+    norm_near,
+    secular_root,
+    secular_step,
+    step_into_ball,
+    within_norms,
+)
 from jaxreg.penalties.grouping import GroupAxis, grouped, other_axes, require_axes
 from jaxreg.penalties.norms import l1
 from jaxreg.penalties.penalty import Penalty, single
@@ -92,13 +99,23 @@ class GroupLasso(_Groups):
         return self.strength * jnp.sum(norm([w], self.axes(w)))
 
     def prox(self, w: jax.Array, step: jax.Array) -> jax.Array:
-        threshold = step * self.strength
         if step.size == 1:
-            size = jnp.maximum(norm([w], self.axes(w)) - threshold, 0)
+            size = jnp.maximum(norm([w], self.axes(w)) - step * self.strength, 0)
         else:
             size = secular_root(self.axes(w), [w], [step], self.strength)
-        # `size` is the norm of the result. Without a threshold, a group of zeros is not stuck.
-        is_free = size + threshold == 0
+        return self._shrunk(w, step, size)
+
+    def warm_prox(self, w: jax.Array, step: jax.Array, start: jax.Array) -> jax.Array:
+        if step.size == 1:
+            return self.prox(w, step)
+        guess = norm_near(1.0, [start], self.axes(w))
+        return self._shrunk(w, step, secular_step(guess, self.axes(w), [w], [step], self.strength))
+
+    def _shrunk(self, w: jax.Array, step: jax.Array, size: jax.Array) -> jax.Array:
+        """The prox, given the norms of its groups."""
+        threshold = step * self.strength
+        # Without a threshold, a group of zeros is not stuck.
+        is_free = (size + threshold == 0) | (size == jnp.inf)
         return w * jnp.where(is_free, 1, size / jnp.where(is_free, 1, size + threshold))
 
     def slope(self, w: jax.Array) -> jax.Array:
@@ -108,13 +125,16 @@ class GroupLasso(_Groups):
 class MaxNorm(_Groups):
     radius: Any
     group_axis: tuple[int, ...]
-    name, is_constraint = "max_norm", True
+    name, is_constraint, rescales = "max_norm", True, True
 
     def value(self, w: jax.Array) -> jax.Array:
-        return excess(norm([w], self.axes(w)), self.radius)
+        return excess(norm_near(self.radius, [w], self.axes(w)), self.radius)
 
     def prox(self, w: jax.Array, step: jax.Array) -> jax.Array:
         return within_norms([w], [positive(step)], None, self.radius, self.axes(w))[0]
+
+    def warm_prox(self, w: jax.Array, step: jax.Array, start: jax.Array) -> jax.Array:
+        return step_into_ball([w], [positive(step)], [start], self.radius, self.axes(w))[0]
 
 
 class MinMaxNorm(_Groups):

@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxreg._core.arguments import as_axes
 from jaxreg._core.chunks import mean_in_chunks
-from jaxreg._core.factorizations import svd
 from jaxreg._core.selection import Where
 from jaxreg._core.sharding import replicated, sharded_like
 from jaxreg.penalties.euclidean import norm
@@ -142,20 +141,20 @@ def _mean_cosine(w: jax.Array) -> jax.Array:
 # JAX's derivatives of the SVD are NaN or arbitrary where singular values repeat or vanish.
 @jax.custom_jvp
 def _nuclear_norm(w: jax.Array) -> jax.Array:
-    return svd(w, compute_uv=False).sum()
+    return jnp.linalg.svdvals(w).sum()
 
 
 @_nuclear_norm.defjvp
 def _nuclear_norm_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     (w,), (change,) = primals, tangents
-    u, values, vt = svd(w)
+    u, values, vt = jnp.linalg.svd(w, full_matrices=False)
     is_kept = values > values[:1] * jnp.finfo(w.dtype).eps * math.sqrt(max(w.shape))
     return values.sum(), jnp.sum(_product(jnp.where(is_kept[None], u, 0 * u), vt) * change)
 
 
 @jax.custom_jvp
 def _shrink(w: jax.Array, threshold: jax.Array) -> jax.Array:
-    u, values, vt = svd(w)
+    u, values, vt = jnp.linalg.svd(w, full_matrices=False)
     # Subtracting what goes keeps a small threshold from drowning in the SVD's rounding.
     shrunk = w - _product(u * jnp.minimum(values, threshold)[None], vt)
     return jnp.where(jnp.all(values < threshold), 0, shrunk)
@@ -165,7 +164,7 @@ def _shrink(w: jax.Array, threshold: jax.Array) -> jax.Array:
 def _shrink_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     """Divided differences of max(σ - threshold, 0), in the bases of the singular vectors."""
     (w, threshold), (change, threshold_change) = primals, tangents
-    u, values, vt = svd(w)
+    u, values, vt = jnp.linalg.svd(w, full_matrices=False)
     shrunk, slopes = jnp.maximum(values - threshold, 0), (values >= threshold).astype(w.dtype)
 
     def quotient(sign: int) -> jax.Array:

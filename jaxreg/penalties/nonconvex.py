@@ -52,9 +52,7 @@ class _Flattening(LeafTerm):
     is_elementwise, is_convex = True, False
 
     def capped_size(self, w: jax.Array) -> jax.Array:
-        # Inside a large sum, JAX 0.10's minimum drops NaN.
-        most = self.gamma * self.strength
-        return jnp.where(jnp.abs(w) > most, most, absolute(w))
+        return jnp.minimum(absolute(w), self.gamma * self.strength)
 
     def slope(self, w: jax.Array) -> jax.Array:
         return self.strength

@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,8 +15,8 @@ from jaxreg._core.dtypes import is_array
 from jaxreg._core.leaves import Leaves, Place, pick
 from jaxreg._core.types import Number, PyTree
 
-Setting: TypeAlias = Number | Callable[[jax.Array], Number]
-Check: TypeAlias = Callable[[str, Any], Any]
+type Setting = Number | Callable[[jax.Array], Number]
+type Check = Callable[[str, Any], Any]
 
 
 @jax.tree_util.register_static

@@ -13,7 +13,7 @@ from jaxreg._core.arguments import taint
 from jaxreg._core.dtypes import cast_like, is_float, root
 from jaxreg._core.packing import Blocks, map_stacked
 
-Arrays = list[jax.Array]
+type Arrays = list[jax.Array]
 
 
 class Stage(enum.IntEnum):
@@ -40,6 +40,7 @@ class Term(abc.ABC):
     is_convex: ClassVar[bool] = True
     is_elementwise: ClassVar[bool] = False
     takes_one_step: ClassVar[bool] = False  # Per leaf: its prox knows no diagonal metric.
+    rescales: ClassVar[bool] = False  # Given `starts` of zeros, it projects by scaling down.
     is_flat: ClassVar[bool] = False  # Piecewise constant, so that its gradient would mislead.
 
     def __init_subclass__(cls) -> None:
@@ -62,8 +63,12 @@ class Term(abc.ABC):
         """Parts that add up to the value. For a constraint: violations, relative to its limit."""
 
     @abc.abstractmethod
-    def proxes(self, ws: Arrays, steps: Arrays) -> Arrays:
-        """argmin_v Σ (v - w)² / (2·step) + value(v)."""
+    def proxes(self, ws: Arrays, steps: Arrays, starts: Arrays | None) -> Arrays:
+        """argmin_v Σ (v - w)² / (2·step) + value(v).
+
+        An optimizer gives the weights that its step began from as `starts`. A term may begin its
+        search there, and may end it early, if the result is feasible and has the same fixed points.
+        """
 
     def slope(self, w: jax.Array) -> jax.Array:
         """The size of the term's gradient at a coordinate of one leaf, or of its kink at zero."""
@@ -105,11 +110,15 @@ class LeafTerm(Term):
     def prox(self, w: jax.Array, step: jax.Array) -> jax.Array:
         raise NotImplementedError(self.name)
 
+    def warm_prox(self, w: jax.Array, step: jax.Array, start: jax.Array) -> jax.Array:
+        """`prox` inside an optimizer whose step began from `start`."""
+        return self.prox(w, step)
+
     def values(self, ws: Arrays) -> Arrays:
         return self._map(_value, ws)
 
-    def proxes(self, ws: Arrays, steps: Arrays) -> Arrays:
-        return self._map(_prox, ws, steps)
+    def proxes(self, ws: Arrays, steps: Arrays, starts: Arrays | None) -> Arrays:
+        return self._map(_prox, ws, steps, *([] if starts is None else [starts]))
 
     def _map(self, function: Any, *columns: Arrays) -> Arrays:
         if self.is_elementwise:
@@ -127,23 +136,25 @@ class JointConstraint(Term):
     def violation(self, blocks: Arrays) -> jax.Array: ...
 
     @abc.abstractmethod
-    def projection(self, blocks: Arrays, steps: Arrays) -> Arrays: ...
+    def projection(self, blocks: Arrays, steps: Arrays, starts: Arrays | None) -> Arrays: ...
 
     def values(self, ws: Arrays) -> Arrays:
         blocks = Blocks(ws).join(ws)
         term = self.on_leaf(0, blocks[0])
-        return [term.tainted(term.violation(blocks))]
+        # Capped, since a fused multiply-add would turn an infinite violation into NaN.
+        return [term.tainted(jnp.minimum(term.violation(blocks), 1))]
 
-    def proxes(self, ws: Arrays, steps: Arrays) -> Arrays:
+    def proxes(self, ws: Arrays, steps: Arrays, starts: Arrays | None) -> Arrays:
         layout = Blocks(ws)
         blocks = layout.join(ws)
         term = self.on_leaf(0, blocks[0])
         if steps[0].ndim == 0 and all(step is steps[0] for step in steps):
-            steps, ratios = steps[:1] * len(blocks), [cast_like(1, blocks[0])] * len(blocks)
+            taints, steps = steps[:1] * len(blocks), [cast_like(1, blocks[0])] * len(blocks)
+            blocks = list(map(taint, blocks, taints))
         else:
-            steps = layout.join(steps)
-            ratios = list(map(positive, steps))
-        results = map(taint, term.projection(blocks, ratios), steps)
+            steps = list(map(positive, layout.join(steps)))
+            blocks = list(map(taint, blocks, steps))
+        results = term.projection(blocks, steps, starts and layout.join(starts))
         return layout.split(list(map(term.tainted, results)))
 
 
@@ -160,13 +171,15 @@ def _is_real(number: Any) -> bool:
 @functools.partial(jax.jit, inline=True)
 def _value(term: LeafTerm, w: jax.Array) -> jax.Array:
     w = term.tainted(w)
-    # A count ignores NaN, and so does a large maximum on JAX 0.10's CPU back end.
-    is_blind = term.is_constraint or term.is_flat
-    return taint(term.value(w), jnp.sum(jnp.sign(w))) if is_blind else term.value(w)
+    # A count ignores NaN.
+    return taint(term.value(w), jnp.sum(jnp.sign(w))) if term.is_flat else term.value(w)
 
 
 @functools.partial(jax.jit, inline=True)
-def _prox(term: LeafTerm, w: jax.Array, step: jax.Array) -> jax.Array:
+def _prox(
+    term: LeafTerm, w: jax.Array, step: jax.Array, start: jax.Array | None = None
+) -> jax.Array:
     step = jnp.max(step) if term.takes_one_step else step
     one = cast_like(1, w)
-    return term.prox(w * term.tainted(one if step.ndim else taint(one, step)), step)
+    w *= term.tainted(one if step.ndim else taint(one, step))
+    return term.prox(w, step) if start is None else term.warm_prox(w, step, start)

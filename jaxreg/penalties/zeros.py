@@ -3,10 +3,10 @@
 import jax
 import jax.numpy as jnp
 
+from jaxreg._backend.reductions import sums
 from jaxreg._core.data import as_arrays
 from jaxreg._core.dtypes import total
 from jaxreg._core.leaves import Leaves
-from jaxreg._core.reductions import sums
 from jaxreg._core.selection import Where, as_selection
 from jaxreg._core.types import PyTree
 

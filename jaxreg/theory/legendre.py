@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg._backend.memory import chunk_elements
 from jaxreg._core.arguments import checked, count, nonnegative_array, taint
-from jaxreg._core.chunks import chunk_elements, map_in_chunks
+from jaxreg._core.chunks import map_in_chunks
 from jaxreg._core.display import is_traced, show
 from jaxreg._core.dtypes import root
-from jaxreg._core.factorizations import svd
 from jaxreg._core.keys import Stream, named, sampler, stream
 from jaxreg._core.types import Key
 from jaxreg.theory.evaluation import evaluated
@@ -121,7 +121,7 @@ def _experiment(
         y = basis @ target + root(variance) * noise * counts
 
         def error(size: int, strength: Any) -> jax.Array:
-            left, values, right = svd(basis[:, :size])
+            left, values, right = jnp.linalg.svd(basis[:, :size], full_matrices=False)
             is_lost = jnp.arange(len(values)) >= examples
             gains = values / jnp.where(is_lost, jnp.inf, values**2 + strength)
             return jnp.square(target.at[:size].add(-(gains * (y @ left)) @ right)) @ powers

@@ -9,7 +9,6 @@ import numpy as np
 from jaxreg._core.arguments import checked, nonnegative_array, nonnegative_vector, taint
 from jaxreg._core.data import as_matrix
 from jaxreg._core.display import is_traced
-from jaxreg._core.factorizations import eigh, unbatched
 from jaxreg.penalties.norms import soft_threshold
 from jaxreg.theory.evaluation import evaluated, finite
 from jaxreg.theory.shrinkage import kept_by_ridge
@@ -77,14 +76,12 @@ def _l2_by_matrix(
     """By a solve, since eigenvectors have no derivative where eigenvalues repeat."""
     fixed = jax.lax.stop_gradient(hessian)
     slack = jnp.finfo(jnp.float32).eps * len(hessian) * jnp.abs(fixed).max()
-    is_convex = (eigh(fixed)[0][0] >= -slack) & (jnp.abs(fixed - fixed.T).max() <= slack)
+    is_convex = (jnp.linalg.eigh(fixed)[0][0] >= -slack) & (jnp.abs(fixed - fixed.T).max() <= slack)
 
     def one(strength: jax.Array) -> jax.Array:
         stiffened = hessian + strength * jnp.eye(len(hessian), dtype=hessian.dtype)
         rtol = len(hessian) * jnp.finfo(hessian.dtype).eps
-        return unbatched(jnp.linalg.pinv)(stiffened, rtol=rtol, hermitian=True) @ (
-            hessian @ minimum
-        )
+        return jnp.linalg.pinv(stiffened, rtol=rtol, hermitian=True) @ (hessian @ minimum)
 
     solutions = jax.lax.map(one, strength.reshape(-1)).reshape(*strength.shape, -1)
     return taint(solutions, jnp.where(is_convex, 0, jnp.nan)), is_convex

@@ -17,7 +17,6 @@ from jaxreg._core.arguments import (
 )
 from jaxreg._core.data import as_matrix
 from jaxreg._core.display import show
-from jaxreg._core.factorizations import svd
 from jaxreg._core.types import Number
 from jaxreg.theory.evaluation import evaluated, finite
 from jaxreg.theory.shrinkage import checked_descent, kept_by_descent, kept_by_ridge
@@ -109,7 +108,7 @@ def _split(
     kept: Callable[..., jax.Array], X: Any, coef: Any, variance: Any, covariance: Any, path: Any
 ) -> Risk:
     X = without_gradient("the risk has no gradient with respect to X", X)
-    _, values, directions = svd(X)
+    _, values, directions = jnp.linalg.svd(X, full_matrices=False)
     is_lost = values <= jnp.finfo(X.dtype).eps * max(X.shape) * values[0]
     curvature = jnp.where(is_lost, 0, values**2 / len(X))
     fractions = kept(curvature, *path)

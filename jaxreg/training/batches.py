@@ -16,6 +16,7 @@ from jaxreg._core.types import PyTree
 
 # Two neighbours stay neighbours through one round with probability 1/2.
 _ROUNDS = 20
+_MOST_ROWS = 2**17
 
 
 class Position(NamedTuple):
@@ -33,18 +34,35 @@ class Batches:
     source: Stream
     resample: jax.Array | None = None  # The row of `data` that stands for each example.
 
-    def take(self, at: Position) -> tuple[PyTree, Position]:
-        """The batch at a position, and the position of the next one."""
+    def steps_at_once(self, steps: int) -> int:
+        """For how many of `steps` steps to choose the rows at a time. It divides them."""
+        most = steps if self.size == self.examples else min(steps, _MOST_ROWS // self.size)
+        return next((n for n in range(most, 1, -1) if steps % n == 0), 1)
+
+    def after(self, at: Position, steps: int | jax.Array) -> Position:
+        """The position `steps` batches on, for at most `steps_at_once` of them."""
         if self.size == self.examples:
-            batch = self.data if self.resample is None else take_rows(self.data, self.resample)
-            return batch, at._replace(epoch=at.epoch + 1)
-        # One place past the batch, which is where the next one starts.
-        passed, offsets = jnp.divmod(
-            at.offset + jnp.arange(self.size + 1, dtype="int32"), self.examples
-        )
-        rows = self._shuffled(at.epoch, passed[:-1], offsets[:-1])
-        batch = take_rows(self.data, rows if self.resample is None else self.resample[rows])
-        return batch, Position(at.epoch + passed[-1], offsets[-1])
+            return at._replace(epoch=at.epoch + steps)
+        passed, offset = jnp.divmod(at.offset + steps * self.size, self.examples)
+        return Position(at.epoch + passed, offset)
+
+    def rows(self, at: Position, steps: int) -> jax.Array | None:
+        """The rows of the next batches, as (steps, size); `None` if each batch has them all."""
+        if self.size == self.examples:
+            return None
+
+        def of_step(step: jax.Array) -> jax.Array:
+            epoch, offset = self.after(at, step)
+            places = offset + jnp.arange(self.size, dtype="int32")
+            return self._shuffled(epoch, *jnp.divmod(places, self.examples))
+
+        return jax.vmap(of_step)(jnp.arange(steps, dtype="int32"))
+
+    def take(self, rows: jax.Array | None) -> PyTree:
+        """The batch for one row of the result of `rows`."""
+        if self.resample is not None:
+            rows = self.resample if rows is None else self.resample[rows]
+        return self.data if rows is None else take_rows(self.data, rows)
 
     def _shuffled(self, epoch: jax.Array, passed: jax.Array, offsets: jax.Array) -> jax.Array:
         """The rows at `offsets` of a random permutation for epoch `epoch + passed`.

@@ -12,7 +12,7 @@ from jaxreg._core.data import as_pair, squeezed_shape
 from jaxreg._core.keys import numpy_generator
 from jaxreg._core.types import Key, PyTree
 
-Pair = tuple[PyTree, PyTree]
+type Pair = tuple[PyTree, PyTree]
 
 
 @jax.tree_util.register_dataclass

@@ -8,18 +8,19 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxreg._backend.convolutions import with_quick_convolutions
+from jaxreg._backend.loops import full_or_short
 from jaxreg._core.compiled import Packed
-from jaxreg._core.convolutions import with_quick_convolutions
 from jaxreg._core.dtypes import cast_like
 from jaxreg._core.leaves import Leaves, pick, put
 from jaxreg._core.types import LossFn, PyTree
-from jaxreg.training.batches import Batches
+from jaxreg.training.batches import Batches, Position
 from jaxreg.training.divergence import any_of
 from jaxreg.training.extras import Extras, unpack_loss
 from jaxreg.training.results import FitResult, FitState
 from jaxreg.training.stopping import EarlyStopping, choose
 
-History = dict[str, jax.Array]
+type History = dict[str, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,11 +30,45 @@ class Trainer:
     batches: Batches
     key: jax.Array
 
-    def step(self, carry: Packed) -> tuple[Packed, History]:
-        state: FitState = carry.unpack()
-        (batch, shares), position = self.batches.take(state.position)
-        key = jax.random.fold_in(self.key, state.step)
-        leaves = Leaves.of(state.params)
+    def run(
+        self, state: FitState, steps: int, most: jax.Array | None = None
+    ) -> tuple[FitState, History]:
+        """Take `steps` steps, or only the first `most` of them.
+
+        The rows of many batches are chosen together, so that a step has no shuffling to do.
+        """
+        at_once = self.batches.steps_at_once(steps)
+
+        def step(carry: Packed, item: tuple[jax.Array, Any]) -> tuple[Packed, History]:
+            arguments = carry, item[1], state.step + item[0]
+            if most is None:
+                return self._step(*arguments)
+            return _unless(item[0] >= most, self._step, *arguments)
+
+        def stretch(carry: tuple[Packed, Position], indices: jax.Array) -> tuple[Any, History]:
+            rows = self.batches.rows(carry[1], at_once)
+            trained, history = jax.lax.scan(step, carry[0], (indices, rows))
+            taken = at_once if most is None else jnp.sum(indices < most, dtype="int32")
+            return (trained, self.batches.after(carry[1], taken)), history
+
+        start = Packed.of((state.params, state.optimizer_state)), state.position
+        indices = jnp.arange(steps, dtype="int32")
+        if at_once == steps:
+            (trained, position), history = stretch(start, indices)
+        else:
+            (trained, position), history = jax.lax.scan(
+                stretch, start, indices.reshape(-1, at_once)
+            )
+        params, optimizer_state = trained.unpack()
+        last = state.step + (steps if most is None else most)
+        state = FitState(params, optimizer_state, last, position, state.diverged, state.stopping)
+        return state, jax.tree.map(jnp.ravel, history)
+
+    def _step(self, carry: Packed, rows: Any, step: jax.Array) -> tuple[Packed, History]:
+        params, optimizer_state = carry.unpack()
+        batch, shares = self.batches.take(rows)
+        key = jax.random.fold_in(self.key, step)
+        leaves = Leaves.of(params)
 
         def loss_of(weights: list[jax.Array]) -> tuple[jax.Array, Extras]:
             result = self.loss_fn(leaves.replace(leaves.trainable, weights), batch, key)
@@ -41,16 +76,15 @@ class Trainer:
 
         function = jax.value_and_grad(with_quick_convolutions(loss_of), has_aux=True)
         (loss, extras), gradients = function(leaves.pick(leaves.trainable))
-        params, optimizer_state = self._update(leaves, gradients, state, loss, batch)
-        params = extras.applied_to(params)
-        state = FitState(params, optimizer_state, state.step + 1, position, state.diverged, None)
-        return Packed.of(state), {"loss": cast_like(loss, 0.0), **extras.metrics}
+        params, optimizer_state = self._update(leaves, gradients, optimizer_state, loss, batch)
+        carry = Packed.of((extras.applied_to(params), optimizer_state))
+        return carry, {"loss": cast_like(loss, 0.0), **extras.metrics}
 
     def _update(
         self,
         leaves: Leaves,
         gradients: list[jax.Array],
-        state: FitState,
+        optimizer_state: PyTree,
         loss: jax.Array,
         batch: PyTree,
     ) -> tuple[PyTree, PyTree]:
@@ -61,7 +95,7 @@ class Trainer:
         padded = put([jnp.zeros_like(w) for w in visible], pick(trainable, floats), gradients)
         updates, optimizer_state = self.optimizer.update(
             leaves.only(floats, padded),
-            state.optimizer_state,
+            optimizer_state,
             leaves.only(floats, visible),
             inputs=batch[0],
             targets=batch[1],
@@ -74,10 +108,7 @@ class Trainer:
 
 
 def train(trainer: Trainer, state: FitState, steps: int) -> FitResult:
-    carry, history = jax.lax.scan(
-        lambda carry, _: trainer.step(carry), _running(state), length=steps
-    )
-    return _result(carry.unpack()._replace(stopping=state.stopping), history)
+    return _result(*trainer.run(state, steps))
 
 
 def train_and_validate(
@@ -98,13 +129,15 @@ def train_and_validate(
     stopping = state.stopping or stopper.init(state.params)
     first = state._replace(stopping=stopping._replace(should_stop=jnp.array(False)))
 
-    def step(carry: Packed, index: jax.Array) -> tuple[Packed, History]:
-        if steps % eval_every == 0:
-            return trainer.step(carry)
-        return _unless(index >= steps, trainer.step, carry)
-
     def run_block(carry: tuple[Packed, Packed], indices: jax.Array) -> tuple[Any, Any]:
-        running, losses = jax.lax.scan(step, carry[0], indices)
+        def run(length: int, most: jax.Array | None) -> tuple[Packed, History]:
+            state, losses = trainer.run(carry[0].unpack(), length, most)
+            return Packed.of(state), losses
+
+        if short := steps % eval_every:
+            running, losses = full_or_short(run, eval_every, short, indices[-1] >= steps)
+        else:
+            running, losses = run(eval_every, None)
         now, kept = running.unpack(), carry[1].unpack()
         metrics = evaluate(now.params)
         now = now._replace(

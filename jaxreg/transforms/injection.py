@@ -4,9 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
-
-Factory = TypeVar("Factory", bound=Callable[..., Any])
+from typing import Any, cast
 
 _STATIC = {"apply_fn", "axis_name", "decay_where", "loss", "probes", "where"}
 
@@ -27,7 +25,7 @@ class _Signature(inspect.Signature):
         return bound
 
 
-def injectable(factory: Factory) -> Factory:
+def injectable[Factory: Callable[..., Any]](factory: Factory) -> Factory:
     """`inject_hyperparams` sorts what the signature binds, and passes it all by name."""
 
     @functools.wraps(factory)

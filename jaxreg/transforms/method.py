@@ -12,7 +12,7 @@ import jax
 
 from jaxreg._core.types import Number
 
-Moments = dict[str, jax.Array]
+type Moments = dict[str, jax.Array]
 
 
 class Leaf(NamedTuple):

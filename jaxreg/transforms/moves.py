@@ -7,6 +7,7 @@ Their numbers are arguments and not closed over, so that an optimizer that is bu
 import jax
 import jax.numpy as jnp
 
+from jaxreg._backend.fusion import with_siblings
 from jaxreg._core.dtypes import cast_like, root
 from jaxreg._core.types import Number
 from jaxreg.transforms.method import Leaf, Move
@@ -35,7 +36,7 @@ def adam(b1: Number, b2: Number, eps: Number, leaf: Leaf, *, nesterov: bool = Fa
     gradient, t = leaf.gradient, leaf.t
     # Used as a factor, since XLA would store a quotient.
     unbiasing = 1 / (1 - cast_like(b2, t) ** t)
-    noise = jnp.mean(leaf.moments["nu"]) * unbiasing
+    noise = jnp.mean(with_siblings(leaf.moments["nu"])) * unbiasing
     usual = cast_like(1 - b1, t)
     resting = _resting_share(leaf, noise, usual)
     share = jnp.where(leaf.param == 0, resting, usual)

@@ -7,20 +7,22 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxreg._backend.fusion import with_siblings
+from jaxreg._backend.platform import is_cpu
+from jaxreg._backend.recomputation import without_large_temporaries
 from jaxreg._core.dtypes import cast_like, widen
 from jaxreg._core.leaves import Mask, pick, put
-from jaxreg._core.packing import by_itself, map_stacked
+from jaxreg._core.packing import map_stacked
 from jaxreg.penalties.binding import Binding
-from jaxreg.penalties.term import Arrays
+from jaxreg.penalties.term import Arrays, JointConstraint, Term
 from jaxreg.transforms.landing import rounded, toward
 from jaxreg.transforms.method import Leaf, Moments, Move
 
-# With fewer leaves, elementwise work compiles soon enough without the copies that stacking takes.
+# Stacking leaves shortens compilation, and costs copies. For elementwise work it pays only from
+# this many leaves on, and never on an accelerator, where each copy is a kernel.
 _MOST_UNSTACKED = 64
-# From this many weights on, the temporaries of all leaves together would be fresh pages each time.
-_LEAST_IN_TURN = 2**22
 
-Result = tuple[jax.Array | None, Moments]
+type Result = tuple[jax.Array | None, Moments]
 
 
 class Held(NamedTuple):
@@ -42,36 +44,27 @@ def proximal_step(
     decay: jax.Array | None,
 ) -> list[Result]:
     """The update and the moments of each leaf. `advance` must be a pytree."""
-    step = functools.partial(_step, advance, count, rate)
+
+    def step(binding: Binding, held: list[Held], decays: list[Any]) -> list[Result]:
+        if all(term.is_elementwise for term in binding.terms):
+            return _step(advance, count, rate, binding, held, decays)
+        return without_large_temporaries(_step, advance, count, rate, binding, held, decays)
+
     decays = [decay if chosen else None for chosen in decayed]
-    if len(held) <= _MOST_UNSTACKED and all(term.is_elementwise for term in binding.terms):
-        return step(binding, held, decays)
-
-    joined = binding.joined()
-    free = [not flag for flag in joined]
-    is_large = sum(leaf.param.size for leaf in pick(held, free)) >= _LEAST_IN_TURN
-
-    def one(param: jax.Array, own: Binding, leaf: Held, decay: Any) -> Result:
-        def work() -> Result:
-            return step(own, [leaf], [decay])[0]
-
-        searches = not all(term.is_elementwise for term in own.terms)
-        return (
-            by_itself(work, (leaf.gradient, leaf.moments))
-            if is_large and searches and sum(free) > 1
-            else work()
-        )
-
-    alone = map_stacked(
-        one,
-        [leaf.param for leaf in pick(held, free)],
-        [binding.on([i]) for i in pick(range(len(held)), free)],
-        pick(held, free),
-        pick(decays, free),
+    positions = range(len(held))
+    own = [binding.on([i]) for i in positions]
+    stacks_all = len(held) > _MOST_UNSTACKED and is_cpu()
+    stacked = [
+        not is_joined and (stacks_all or not all(term.is_elementwise for term in each.terms))
+        for is_joined, each in zip(binding.joined(), own, strict=True)
+    ]
+    rest = [not flag for flag in stacked]
+    in_stacks = map_stacked(
+        lambda _, binding, leaf, decay: step(binding, [leaf], [decay])[0],
+        *(pick(column, stacked) for column in ([x.param for x in held], own, held, decays)),
     )
-    shared = binding.on(pick(range(len(held)), joined))
-    together = step(shared, pick(held, joined), pick(decays, joined))
-    return put(put(held, free, alone), joined, together)
+    together = step(binding.on(pick(positions, rest)), pick(held, rest), pick(decays, rest))
+    return put(put(held, stacked, in_stacks), rest, together)
 
 
 def _step(
@@ -88,25 +81,44 @@ def _step(
     moves = [
         Move(jnp.zeros_like(w), moments, gain=0.0)
         if gradient is None
-        else _advance(advance, Leaf(w, cast_like(gradient, w), moments, cast_like(count, w), slope))
+        else _advance(
+            advance,
+            Leaf(w, with_siblings(cast_like(gradient, w)), moments, cast_like(count, w), slope),
+        )
         for w, (_, gradient, moments), slope in zip(ws, held, slopes, strict=True)
     ]
     rates = _rates(binding, [leaf.param for leaf in held], moves, slopes, count, rate)
+    terms = put([[]] * len(ws), chosen, binding.by_leaf(starts))
     updates = [-own * move.direction for own, move in zip(rates, moves, strict=True)]
     for i, decay in enumerate(decays):
         if decay is not None and held[i].gradient is not None:
             updates[i] -= cast_like(rate * decay, ws[i]) * ws[i]
 
     steps = [own * cast_like(move.gain, own) for own, move in zip(rates, moves, strict=True)]
-    moving = pick(updates, chosen)
+    moving, own_terms = pick(updates, chosen), pick(terms, chosen)
     moved = list(map(jnp.add, starts, moving))
-    targets = binding.prox(moved, pick(steps, chosen))
-    updates = put(updates, chosen, list(map(toward, starts, moving, moved, targets)))
-    terms = put([[]] * len(ws), chosen, binding.by_leaf(starts))
+    # A warm start may scale all of a constraint's leaves, which a frozen one would not follow.
+    is_warm = all(leaf.gradient is not None for leaf in pick(held, chosen))
+    warm_starts = [_warm_start(*pair, count) for pair in zip(starts, own_terms, strict=True)]
+    targets = binding.prox(moved, pick(steps, chosen), warm_starts if is_warm else None)
+    updates = put(updates, chosen, list(map(_update, own_terms, starts, moving, moved, targets)))
     return [
         (None if leaf.gradient is None else rounded(leaf.param, update, count, own), move.moments)
         for leaf, update, own, move in zip(held, updates, terms, moves, strict=True)
     ]
+
+
+def _warm_start(w: jax.Array, terms: list[Term], count: jax.Array) -> jax.Array:
+    """The first weights may lie far outside a norm constraint, and are then only scaled down."""
+    return jnp.where(count > 1, w, 0) if any(term.rescales for term in terms) else w
+
+
+def _update(
+    terms: list[Term], w: jax.Array, update: jax.Array, moved: jax.Array, target: jax.Array
+) -> jax.Array:
+    # To keep the unrounded update until a search over all the leaves ends would double its memory.
+    is_joint = any(isinstance(term, JointConstraint) for term in terms)
+    return target - w if is_joint else toward(w, update, moved, target)
 
 
 # Jitted, so that leaves of one shape are traced once.

@@ -21,6 +21,7 @@ def dropped(rate=0.5, after=lambda y: y, drop=jaxreg.dropout):
     return lambda w, x, key: after(drop(key, x, rate) @ w)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("drop", [jaxreg.dropout, jaxreg.gaussian_dropout])
 def test_dropout_is_a_weighted_ridge_for_linear_regression(drop):
     def check(seed):

@@ -14,6 +14,7 @@ X, W, STACK = normal(30, 4), normal(4, 3), normal(7, 4)
 LABELS = np.argmax(X @ W, 1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("spread", ["all", "others"])
 def test_label_noise_equals_smoothing(spread):
     def check(seed):

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxreg._core import chunks
+from jaxreg._backend import memory
 from tests.jacobian.support import assert_exact, insist_on
 from tests.support import normal
 
@@ -98,7 +98,7 @@ def check_random_program(seed, rtol, monkeypatch):
     batch, mixes = rng.integers(1, 6), rng.random() < 0.2
     insist_on(rng.choice(["gram", "gram", "formed"]), monkeypatch)
     if rng.random() < 0.3:
-        monkeypatch.setitem(chunks.CHUNK_ELEMENTS, "cpu", 1)
+        monkeypatch.setattr(memory, "_CPU_CHUNK_ELEMENTS", 1)
 
     def model(params, inputs):
         hidden = first(params, inputs["x"], inputs["tokens"])

@@ -3,7 +3,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.optimize
-import skglm
 from sklearn.datasets import load_breast_cancer
 from sklearn.linear_model import LogisticRegression, MultiTaskLasso
 
@@ -35,6 +34,7 @@ def test_constraints():
     )
 
 
+@pytest.mark.long
 def test_groups_of_targets_and_of_features():
     X, y = regression(*WIDE, targets=3)
     penalty, peer = (
@@ -45,6 +45,7 @@ def test_groups_of_targets_and_of_features():
 
     labels = np.random.default_rng(0).integers(0, 9, WIDE[1])
     members = [np.flatnonzero(labels == group).tolist() for group in np.unique(labels)]
+    skglm = pytest.importorskip("skglm")
     truth = skglm.GroupLasso(members, 0.4, tol=1e-12).fit(X, y[:, 0]).coef_
     found = linear.solve(X, y[:, 0], penalty, groups=labels).coef
     assert_close(found, truth, 1e-6)
@@ -77,6 +78,7 @@ def test_sparse_logistic_regression_in_a_vmap():
     assert list(path.converged) == [True, True, False]
     assert jnp.isnan(path.coef[2]).all()
     for coef, strength in zip(path.coef, [0.1, 0.01], strict=False):
+        skglm = pytest.importorskip("skglm")
         peer = skglm.SparseLogisticRegression(strength, tol=1e-10).fit(X, y)
         assert_close(coef, peer.coef_[0], 2e-4)
 

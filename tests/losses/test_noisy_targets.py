@@ -75,6 +75,8 @@ def test_the_shares_follow_the_beta_distribution(alpha):
         return jnp.diag(jaxreg.mixup(0, batch, alpha, classes=2000, per_example=True)[1])
 
     assert float(shares(alpha).var()) == pytest.approx(stats.beta(alpha, alpha).var(), rel=0.08)
+    moved = np.float64(shares(alpha))
+    assert stats.kstest(moved[moved > 0], stats.beta(alpha, alpha).cdf).statistic < 0.04
     slope = jax.grad(lambda alpha: shares(alpha).var())(alpha)
     assert float(slope) == pytest.approx(-0.5 / (2 * alpha + 1) ** 2, rel=0.1)
 

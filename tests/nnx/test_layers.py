@@ -108,6 +108,13 @@ def test_functional_gives_each_of_flaxs_layers_its_own_masks_stacked_or_not():
     assert_equal(apply_fn(params, ONES, 0), apply_fn(params, ONES, 0))
 
 
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="imports are lazy from Python 3.15 on")
+def test_importing_jaxreg_leaves_slow_and_optional_libraries_for_their_first_use():
+    names = {"orbax.checkpoint", "pandas", "psutil", "scipy.stats", "tqdm"}
+    code = f"import sys, jaxreg; print({names} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
 def test_importing_jaxreg_does_not_import_flax():
     code = "import sys, jaxreg; print('flax' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"

@@ -8,7 +8,7 @@ import pytest
 from scipy import special
 
 import jaxreg
-from jaxreg._core import chunks
+from jaxreg._backend import memory
 from tests.support import assert_close, init_mlp, mlp, normal, temporary_bytes
 
 X, W = normal(6, 4), normal(4, 3)
@@ -86,7 +86,7 @@ def test_chunks_and_sharding_do_not_change_the_result(monkeypatch, shard_rows):
     expected = jaxreg.monte_carlo_dropout(linear, W, X, key=0, samples=37)
     assert_close(jaxreg.monte_carlo_dropout(linear, W, shard_rows(X), key=0, samples=37), expected)
     for budget in (1, 4000):
-        monkeypatch.setitem(chunks.CHUNK_ELEMENTS, jax.default_backend(), budget)
+        monkeypatch.setattr(memory, "_CPU_CHUNK_ELEMENTS", budget)
         found = jaxreg.monte_carlo_dropout(lambda *a: linear(*a), W, X, key=0, samples=37)
         assert_close(found, expected)
 

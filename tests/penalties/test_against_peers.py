@@ -5,11 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-import skglm.penalties
-from jaxopt import projection, prox
 
 import jaxreg
 from tests.support import assert_close, normal
+
+skglm, jaxopt = map(pytest.importorskip, ["skglm", "jaxopt"])
+prox, projection = jaxopt.prox, jaxopt.projection
 
 W = 2 * normal(6, 5)
 TREE, WEIGHTS = {"a": W, "b": normal(7)}, {"a": abs(normal(6, 5, seed=1)), "b": jnp.arange(7.0)}

@@ -6,7 +6,6 @@ import numpy as np
 import optax
 import pytest
 import scipy.optimize
-import skglm
 
 import jaxreg
 from tests.support import assert_close, assert_equal, descend, init_mlp, normal, squared_loss
@@ -32,6 +31,7 @@ def trained(optimizer):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_group_lasso_reaches_skglms_solution(name):
+    skglm = pytest.importorskip("skglm")
     expected = skglm.GroupLasso(3, 0.4, tol=1e-10, fit_intercept=False).fit(X, Y).coef_
     w = trained(OPTIMIZERS[name](jaxreg.group_lasso(0.4, group_axis=0)))
     np.testing.assert_allclose(w.ravel(), expected, atol=1e-5)

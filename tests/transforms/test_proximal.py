@@ -242,13 +242,3 @@ def test_misuse_is_named():
     w, penalty = jnp.ones(2), jaxreg.l1(0.1)
     with pytest.raises(ValueError, match="this optimizer's init"):
         jaxreg.prox_adam(0.1, penalty).update(w, jaxreg.prox_sgd(0.1, penalty).init(w), w)
-
-
-def test_large_leaves_take_the_same_step_in_turn(monkeypatch):
-    params = [normal(300, 300), normal(280, 300).astype(jnp.bfloat16), normal(5)]
-    optimizer = jaxreg.prox_adam(0.1, jaxreg.group_lasso(20.0, group_axis=0))
-    together = optimizer.update(params, optimizer.init(params), params)
-    jax.clear_caches()
-    monkeypatch.setattr("jaxreg.transforms.proximal_step._LEAST_IN_TURN", 1)
-    assert_close(optimizer.update(params, optimizer.init(params), params), together)
-    jax.clear_caches()

@@ -41,7 +41,7 @@ def scale(op: Op, inputs: Sequence[Parts]) -> list[Parts | None]:
             number = cast_like(arrays[0], x).reshape(())
             return x * number if op.name == "mul" else x / number
 
-        return Factor((*numbers, *factor.sources), read)
+        return factor._replace(sources=(*numbers, *factor.sources), read=read)
 
     def scale_term(term: Term) -> Term:
         left, right = term.factors

@@ -22,8 +22,8 @@ def convolution(op: Op, inputs: Sequence[Parts]) -> list[Parts | None]:
     groups = op.params["feature_group_count"] * op.params["batch_group_count"]
     batch, features, *places = shape = [op.outputs[0].shape[axis] for axis in spec]
     factors = (
-        Factor((image,), functools.partial(left_factor, op)),
-        Factor((window,), functools.partial(right_factor, op)),
+        Factor((image,), functools.partial(left_factor, op), precision=op.params["precision"]),
+        Factor((window,), functools.partial(right_factor, op), precision=op.params["precision"]),
     )
     spans = (
         Span(batch, LEFT, 1),

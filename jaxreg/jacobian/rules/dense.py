@@ -28,7 +28,7 @@ def dense(op: Op, inputs: Sequence[Parts]) -> list[Parts]:
         def read(x: jax.Array) -> jax.Array:
             return x.transpose(*taken, *free).reshape(stack, positions, -1)
 
-        return Factor((op.inputs[side],), read)
+        return Factor((op.inputs[side],), read, precision=op.params["precision"])
 
     roles = [(op.inputs[side].size // (stack * positions), side) for side in (LEFT, RIGHT)]
     term = Term(positions, (factor(LEFT), factor(RIGHT)))

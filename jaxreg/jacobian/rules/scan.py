@@ -83,6 +83,6 @@ def _over_steps(loop: Loop, products: Products, join: Callable[[jax.Array], jax.
         outer = [constants.get(x) or stacks.get(x) or loop.history(x) for x in factor.sources]
         axes = [None if x in constants else 0 for x in factor.sources]
         read = jax.vmap(factor.read, axes, axis_size=loop.length)
-        return Factor(tuple(outer), read, factor.is_index).then(join)
+        return factor._replace(sources=tuple(outer), read=read).then(join)
 
     return products.map(lifted)

@@ -1,10 +1,13 @@
 """Sets of configurations to sweep."""
 
+__lazy_modules__ = ["scipy.stats"]
+
 import dataclasses
 import math
 from typing import Any
 
 import numpy as np
+from scipy.stats import qmc
 
 from jaxreg._core.arguments import above, count
 from jaxreg._core.data import as_arrays
@@ -71,8 +74,6 @@ def quasi_random_design(size: int, /, *, key: Key, **ranges: Any) -> dict[str, A
     >>> print(jaxreg.quasi_random_design(8, key=0, flag=[0, 1])["flag"].sum())
     4
     """
-    from scipy.stats import qmc  # It takes longer to import than all of jaxreg.
-
     size, sequence = count("size", size), qmc.Sobol(len(ranges), rng=numpy_generator(key, "design"))
     return _design(sequence.random_base2((size - 1).bit_length())[:size], ranges)
 

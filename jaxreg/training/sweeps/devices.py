@@ -1,7 +1,6 @@
 """Which devices a sweep runs on, and how arrays get to and from them."""
 
 import collections
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -10,11 +9,10 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from jaxreg._backend.memory import concurrent_programs
 from jaxreg._core.keys import as_raw_keys, as_typed_keys
 from jaxreg._core.types import PyTree
 from jaxreg.training.sweeps.kernel import AXIS
-
-_MOST_THREADS = 8
 
 
 def mesh_for(devices: Sequence[Any] | None, most: int, shared: PyTree) -> jax.sharding.Mesh | None:
@@ -32,9 +30,8 @@ def mesh_for(devices: Sequence[Any] | None, most: int, shared: PyTree) -> jax.sh
 
 
 def thread_count(mesh: jax.sharding.Mesh | None, shared: PyTree) -> int:
-    """XLA keeps about one core busy with a small model, so a lone CPU device takes several."""
-    is_alone = mesh is None and jax.default_backend() == "cpu" and not _is_placed(shared)
-    return min(os.cpu_count() or 1, _MOST_THREADS) if is_alone else 1
+    """How many chunks may run at once. Only a lone device takes several."""
+    return concurrent_programs() if mesh is None and not _is_placed(shared) else 1
 
 
 def in_order(calls: Iterable[Callable[[], PyTree]], threads: int) -> Iterator[PyTree]:

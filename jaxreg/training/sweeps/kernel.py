@@ -11,7 +11,6 @@ import numpy as np
 
 from jaxreg._core.chunks import map_in_chunks
 from jaxreg._core.compiled import Packed
-from jaxreg._core.factorizations import PRIMITIVES
 from jaxreg._core.keys import as_raw_keys, as_typed_keys, salted
 from jaxreg._core.program import Program, trace
 from jaxreg._core.sharding import take_rows
@@ -128,11 +127,6 @@ class Kernel:
     @property
     def devices(self) -> int:
         return 1 if self.mesh is None else self.mesh.size
-
-    @property
-    def factorizes(self) -> bool:
-        """Whether two chunks at once could hang, as `_core/factorizations.py` explains."""
-        return any(op.name in PRIMITIVES for each in self.programs for op, _ in each.all_ops())
 
     def result_types(self, rows: int, shared: Shared) -> list[PyTree]:
         types = [

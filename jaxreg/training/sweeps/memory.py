@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxreg._core.chunks import chunk_elements
+from jaxreg._backend.memory import chunk_elements, free_bytes
+from jaxreg._backend.platform import default_device, is_cpu
 from jaxreg._core.compiled import Packed
 from jaxreg._core.display import with_prefix
 from jaxreg._core.types import PyTree
@@ -22,22 +23,19 @@ class Chunk(NamedTuple):
     threads: int = 1
 
 
-def free_bytes(mesh: jax.sharding.Mesh | None) -> int:
-    """What a sweep may use of each device. CPU devices share their host's memory."""
-    import psutil  # Like the other libraries that only sweeps need, it is imported on first use.
-
-    devices = jax.local_devices()[:1] if mesh is None else mesh.local_devices
-    if devices[0].platform == "cpu":
-        free = psutil.virtual_memory().available / len(devices)
-    else:
-        free = min(
-            x["bytes_limit"] - x["bytes_in_use"] for x in (d.memory_stats() for d in devices)
-        )
+def usable_bytes(mesh: jax.sharding.Mesh | None) -> int:
+    """What a sweep may use of each device, beside the arrays that are there already."""
+    free = free_bytes([default_device()] if mesh is None else mesh.local_devices)
     return int(agreed(np.int32(_USABLE_SHARE * free / 2**20))) * 2**20
 
 
 def size_of(tree: PyTree) -> int:
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def bytes_per_device(tree: PyTree) -> int:
+    arrays = [x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array)]
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
 
 
 def in_bytes(size: int) -> str:
@@ -67,7 +65,6 @@ def compile_chunk(
     replicates = max(len(each.repeat) for each in shared.replicates)
     each = -(-rows // (kernel.devices * threads))
     wanted = min(each, max(most // kernel.devices, 1)) if most else each
-    is_cpu = jax.default_backend() == "cpu"
     lanes = wanted * replicates if most else likely_lanes(kernel, shared)
 
     def attempt(lanes: int) -> tuple[Chunk, int, int]:
@@ -82,7 +79,7 @@ def compile_chunk(
         return Chunk(executable, own * kernel.devices), own * at_once, needed
 
     chunk, lanes, needed = attempt(lanes)
-    if not is_cpu and 2 * needed < limit and lanes < wanted * replicates:
+    if not is_cpu() and 2 * needed < limit and lanes < wanted * replicates:
         chunk, lanes, needed = attempt(lanes * limit // needed)
     fixed = size_of(shared)
     while needed > limit:

@@ -1,10 +1,13 @@
 """What a sweep returns, and choosing from it."""
 
+__lazy_modules__ = ["pandas"]
+
 import dataclasses
 from typing import Any
 
 import jax
 import numpy as np
+import pandas
 
 from jaxreg._core.arguments import count, sign_of_mode
 from jaxreg._core.display import is_traced, summarize, table
@@ -102,8 +105,6 @@ class SweepResult:
 
     def to_pandas(self) -> Any:
         """A DataFrame of the settings, the scalar outputs with their errors, and `diverged`."""
-        import pandas
-
         names, columns = zip(*self._columns(), ("diverged", np.asarray(self.diverged)), strict=True)
         return pandas.DataFrame(dict(enumerate(columns))).set_axis(list(names), axis=1)
 

@@ -1,5 +1,7 @@
 """A sweep under way: its groups of configurations, their chunks, and what has finished."""
 
+__lazy_modules__ = ["tqdm"]
+
 import dataclasses
 import functools
 import os
@@ -11,7 +13,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from tqdm import tqdm
 
+from jaxreg._backend.platform import is_cpu
 from jaxreg._core.arguments import count
 from jaxreg._core.chunks import map_in_chunks
 from jaxreg._core.compiled import Packed, compiled
@@ -106,17 +110,19 @@ class Session:
                 return False
             warn_if_crossed(group.kernel.programs[0])
         types = self._result_types()
-        free, given = memory.free_bytes(mesh), self.options.memory_limit
+        free, given = memory.usable_bytes(mesh), self.options.memory_limit
         if memory.size_of(types) > free:
             raise MemoryError(
                 f"the outputs of all {self.size} configurations take "
                 f"{memory.in_bytes(memory.size_of(types))}, but {memory.in_bytes(free)} are free. "
                 "Return less from run, and train the winner again"
             )
-        limit = free if given is None else count("memory_limit", given)
+        # XLA counts the data as a part of each chunk, and it is on the device already.
+        resident = memory.bytes_per_device(self._shared)
+        limit = free + resident if given is None else count("memory_limit", given)
         is_free = self.options.devices is None and not self._most
         threads = thread_count(mesh, self._shared) if is_free else 1
-        is_narrow = narrowest and jax.default_backend() == "cpu" and not self._most
+        is_narrow = narrowest and is_cpu() and not self._most
         for group, each in zip(self.groups, types, strict=True):
             rows = min(narrowest or 0, len(group.members)) if is_narrow else len(group.members)
             group.chunk = memory.compile_chunk(
@@ -126,7 +132,7 @@ class Session:
                 rows=rows,
                 most=self._most,
                 limit=limit,
-                threads=1 if group.kernel.factorizes else threads,
+                threads=threads,
             )
             group.results = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), each)
         return True
@@ -149,8 +155,6 @@ class Session:
     def with_progress(
         self, total: int, work: Callable[[], None], result: Callable[[], SweepResult]
     ) -> SweepResult:
-        from tqdm import tqdm
-
         is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
         shows = is_watched if self.options.progress is None else self.options.progress
         layout = "{l_bar}{bar}| {elapsed} so far, {remaining} left"

@@ -3,6 +3,8 @@
 Both are renamed into place when complete, so a kill leaves nothing half written under its name.
 """
 
+__lazy_modules__ = ["orbax.checkpoint"]
+
 import functools
 import hashlib
 import json
@@ -14,6 +16,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import orbax.checkpoint
 from jax.experimental import multihost_utils
 
 from jaxreg._core.dtypes import is_array
@@ -31,8 +34,6 @@ class Folder:
     """Opening it checks that it belongs to this sweep, before anything is written."""
 
     def __init__(self, path: str | os.PathLike[str], identity: dict[str, Any]) -> None:
-        import orbax.checkpoint
-
         self._path = pathlib.Path(path).expanduser().resolve()
         self._orbax = orbax.checkpoint.Checkpointer(orbax.checkpoint.StandardCheckpointHandler())
         self._names = sorted(x.name for x in self._path.glob("*"))

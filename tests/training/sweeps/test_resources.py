@@ -126,19 +126,20 @@ def test_a_lone_cpu_device_runs_chunks_side_by_side_within_the_limit(
     assert chunks[0].threads == 3 and chunks[1].threads * needed(chunks[1]) <= 40_000
 
 
-def test_on_an_accelerator_chunks_grow_into_the_memory(chunks, monkeypatch):
+def test_on_an_accelerator_chunks_grow_into_the_memory(chunks, monkeypatch, gpu_code):
     monkeypatch.setattr(memory, "likely_lanes", lambda *_: 2)
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     values, x = np.arange(1000.0), np.linspace(0, 1, 1000)
     assert_close(jaxreg.sweep(sort, values, key=0, args=(x,), memory_limit=1e6).outputs, values)
     assert 4e5 < needed(chunks[0]) <= 1e6
 
 
-def test_a_run_that_factorizes_gets_one_thread(chunks, monkeypatch, on_cpu):
+def test_runs_that_factorize_stacks_share_the_threads(chunks, monkeypatch, on_cpu):
+    """Two batched LAPACK calls at once have hung XLA's CPU back end."""
+
     def run(hyper, key):
-        return jnp.linalg.cholesky(hyper * jnp.eye(3))[0, 0]
+        return jnp.linalg.cholesky(hyper * jnp.tile(jnp.eye(80), (16, 1, 1)))[-1, -1, -1]
 
     monkeypatch.setattr(session, "mesh_for", lambda *_: None)
     monkeypatch.setattr("os.cpu_count", lambda: 2)
     assert jaxreg.sweep(run, [4.0, 9.0], key=0).outputs.tolist() == [2, 3]
-    assert chunks[0].threads == 1
+    assert chunks[0].threads == 2

@@ -36,6 +36,7 @@ def test_grid_names_the_bad_axis(values):
         jaxreg.grid(fine=[1], culprit=values)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("chunk_size", [None, 3])
 def test_a_sweep_equals_the_loop(chunk_size):
     grid = jaxreg.grid(l1=[0, 0.05], eta=[0, 0.01])

@@ -1,0 +1,30 @@
+"""Steering what XLA's CPU back end fuses, and when it frees temporaries."""
+
+import jax
+import numpy as np
+
+from jaxreg._backend.platform import by_platform, is_cpu
+from jaxreg._core.types import PyTree
+
+
+def stored_on_cpu(tree: PyTree) -> PyTree:
+    """`tree`, which a CPU computes once and stores. A GPU is left to fuse it into its users.
+
+    The CPU back end copies cheap-looking work into every kernel that reads the result, and compiles
+    kernels apart that differ only in a constant.
+    """
+    return by_platform(lambda: tree, cpu=lambda: jax.lax.optimization_barrier(tree))
+
+
+def stored_on_gpu(tree: PyTree) -> PyTree:
+    """`tree`, which an accelerator computes once and stores. A CPU is left to compute it again."""
+    return tree if is_cpu() else jax.lax.optimization_barrier(tree)
+
+
+def with_siblings(x: jax.Array) -> jax.Array:
+    """`x`, in a kernel that a GPU may share with those of other arrays of the same shape.
+
+    XLA merges kernels that read a common operand, unless that is a scalar. Multiplying by a 1 from
+    a vector gives them such an operand, and saves a launch for each array.
+    """
+    return x if is_cpu() else x * jax.lax.optimization_barrier(np.ones(2, x.dtype))[0]

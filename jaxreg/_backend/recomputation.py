@@ -1,0 +1,89 @@
+"""Making large elementwise arrays anew for each pass that reads them, instead of storing them.
+
+A proximal step reduces over the moved weights a few times before it knows where they end. XLA would
+store the moved weights, the step sizes and more, each as large as the parameters. Fresh memory
+costs more than the arithmetic, so here each reduction gets its own copy of the elementwise work
+behind it. A barrier on that copy's inputs keeps XLA from merging the copies again.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxreg._backend.platform import is_cpu
+from jaxreg._core.leaves import pick, put
+from jaxreg._core.primitives import ELEMENTWISE
+from jaxreg._core.program import Op, Program, Value, repeat_while, trace
+from jaxreg._core.types import PyTree
+
+_FUSIBLE = ELEMENTWISE | {
+    *("bitcast_convert_type", "broadcast_in_dim", "convert_element_type", "iota"),
+    *("reshape", "split", "squeeze"),
+}
+_FEWEST_ELEMENTS = 2**16 + 1  # A smaller array stays in the cache.
+
+
+def without_large_temporaries(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
+    """`function(*args)`, with the same values and derivatives. It must close over no tracer."""
+    if not is_cpu() or all(jnp.size(x) < _FEWEST_ELEMENTS for x in jax.tree.leaves(args)):
+        return function(*args)
+
+    @jax.custom_jvp
+    def rewritten(*args: PyTree) -> PyTree:
+        program, structure = trace(function, *args, opened=("jit", "custom_jvp_call"))
+        results = _run(program, jax.tree.leaves(args))
+        return structure.unflatten(map(jnp.asarray, results))
+
+    rewritten.defjvp(functools.partial(jax.jvp, function))
+    return rewritten(*args)
+
+
+def _run(program: Program, arguments: list[Any]) -> list[Any]:
+    known = dict(zip(program.inputs, arguments, strict=True))
+    postponed: dict[Value, Op] = {}
+    order = {op: i for i, op in enumerate(program.ops)}
+
+    def fresh(values: Sequence[Value], state: PyTree = None) -> tuple[list[Any], PyTree]:
+        """The arrays of `values`, and a loop's `state`, which keeps them from being hoisted."""
+        ops, sources = _ancestry(values, postponed)
+        arrays = [known.get(x, x.constant) for x in sources]
+        if ops:
+            hidden = [not x.is_known for x in sources]
+            copies, state = jax.lax.optimization_barrier((pick(arrays, hidden), state))
+            arrays = put(arrays, hidden, copies)
+        work = Program(sources, tuple(sorted(ops, key=order.__getitem__)), tuple(values))
+        return work.run(arrays), state
+
+    for op in program.ops:
+        if op.name in _FUSIBLE and any(map(_is_large, op.outputs)):
+            postponed.update(dict.fromkeys(op.outputs, op))
+            continue
+        if op.name == "while" and postponed.keys() & op.inputs:
+            results = repeat_while(op, fresh)
+        else:
+            results = op.apply(fresh(op.inputs)[0])
+        known.update(zip(op.outputs, results, strict=True))
+    # Last of all, so that the results can take the place of the arguments in memory.
+    return fresh(program.outputs)[0]
+
+
+def _is_large(value: Value) -> bool:
+    return value.size >= _FEWEST_ELEMENTS
+
+
+def _ancestry(
+    values: Sequence[Value], postponed: dict[Value, Op]
+) -> tuple[set[Op], tuple[Value, ...]]:
+    """The postponed operations that `values` need, and the other values that they start from."""
+    ops, sources, waiting = set[Op](), dict[Value, None](), list(values)
+    while waiting:
+        value = waiting.pop()
+        if value not in postponed:
+            sources[value] = None
+        elif (op := postponed[value]) not in ops:
+            ops.add(op)
+            waiting += op.inputs
+    return ops, tuple(sources)

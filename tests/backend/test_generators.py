@@ -1,0 +1,35 @@
+"""An NVIDIA GPU draws other numbers than a CPU does, with the same guarantees."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+import jaxreg
+from tests.support import assert_equal, assert_independent
+
+pytestmark = pytest.mark.usefixtures("gpu_code")
+ZEROS = {"a": jnp.zeros(40_000), "b": jnp.zeros(40_000)}
+
+
+def test_noise_is_normal_and_independent_between_seeds_steps_and_leaves():
+    draws = []
+    for seed in 1, 2:
+        link = jaxreg.add_gradient_noise(1.0, key=seed)
+        state = link.init(ZEROS)
+        for _ in range(2):
+            noise, state = link.update(ZEROS, state)
+            draws += noise.values()
+    assert_independent(*draws)
+    assert stats.kstest(np.concatenate(draws), "norm").pvalue > 0.01
+
+
+def test_dropout_drops_its_rate():
+    dropped = int(jnp.sum(jaxreg.dropout(0, ZEROS["a"] + 1, 0.3) == 0))
+    assert stats.binomtest(dropped, 40_000, 0.3).pvalue > 0.01
+
+
+def test_a_leafs_noise_depends_on_neither_other_leaves_nor_sharding(shard_rows):
+    alone = jaxreg.perturb(0, {"b": np.zeros(40_000, np.float32)}, 1.0)["b"]
+    assert_equal(jaxreg.perturb(0, jax.tree.map(shard_rows, ZEROS), 1.0)["b"], alone)
