@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import optuna
 from sklearn.datasets import make_classification, make_friedman1
 
 import jaxreg
@@ -59,7 +58,7 @@ class Problem:
         """The batches that `fit` draws, so that all contenders train the same models."""
         size, first = len(self.args[1][0]), Position(jnp.int32(0), jnp.int32(0))
         batches = Batches(jnp.arange(size), size, BATCH, stream(0, "batches"))
-        rows = jax.lax.scan(lambda at, _: batches.take(at)[::-1], first, length=STAGE * STAGES)[1]
+        rows = batches.rows(first, STAGE * STAGES)
         return np.asarray(rows).reshape(STAGES, STAGE, BATCH)
 
     def stage(self, hyper, train, val, carry, rows):
@@ -80,6 +79,8 @@ class Problem:
 
     def optuna_seconds(self, goal, seed):
         """It is told when it has reached the goal, which no real search is. A minute at most."""
+        import optuna
+
         jax.clear_caches()
         started, stage, (params, train, val) = time.perf_counter(), jax.jit(self.stage), self.args
         start = params, optax.adamw(1.0).init(params)

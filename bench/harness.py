@@ -1,21 +1,27 @@
-"""Timing contenders in alternating blocks, and printing the outcome."""
+"""Timing contenders in alternating blocks, or modelling them, and printing the outcome."""
 
 import dataclasses
+import functools
 import statistics
 import time
 from collections.abc import Callable
 
 import jax
 
+from bench import h100
+from jaxreg._backend.platform import is_cpu
+
 SETTLE_SECONDS = 0.3
 BLOCK_SECONDS = 0.5
+
+is_modelling = False  # Whether programs are compiled for the H100 model, and not for timing.
 
 
 @dataclasses.dataclass
 class Contender:
     """`call()` does the work once. `handicap` scales its time to equal accuracy.
 
-    One that was timed in some other way has `seconds`, and is not called.
+    One that was timed in another way has `seconds`, and is not called. A modelled one has `cost`.
     """
 
     name: str
@@ -24,11 +30,15 @@ class Contender:
     temporary_bytes: int | None = None
     handicap: float = 1.0
     seconds: float | None = None
+    cost: h100.Cost | None = None
 
 
 @dataclasses.dataclass
 class Comparison:
-    """jaxreg against peers, each with the speed-up that is the target, or `None`."""
+    """jaxreg against peers, each with the speed-up that is the target on a CPU, or `None`.
+
+    On an accelerator, `budget` is the most time that it may take, as a multiple of each peer's.
+    """
 
     title: str
     ours: Contender
@@ -36,11 +46,18 @@ class Comparison:
     memory_target: float | None = None
     includes_compile: bool = False
     conditions: dict[str, bool] = dataclasses.field(default_factory=dict)
+    budget: float | None = None
+    most_waits: int | None = None
 
 
 def jitted(name, function, *args, carried=0):
     """A compiled contender. Its first `carried` arguments are donated and fed back."""
     started = time.perf_counter()
+    if is_modelling:
+        program = h100.compiled(function, *args, donated=carried)
+        seconds, memory = time.perf_counter() - started, program.memory_analysis()
+        on_cpu = functools.partial(jax.jit(function), *args)  # For rows that compare results.
+        return Contender(name, on_cpu, seconds, memory.temp_size_in_bytes, cost=h100.cost(program))
     program = jax.jit(function, donate_argnums=range(carried)).lower(*args).compile()
     seconds = time.perf_counter() - started
     args = [*jax.tree.map(jax.numpy.copy, args[:carried]), *args[carried:]]
@@ -56,11 +73,42 @@ def jitted(name, function, *args, carried=0):
 
 def eager(name, call):
     """A contender that compiles by itself; its whole first call counts as compile time."""
-    return Contender(name, call, _seconds(call))
+    return Contender(name, call, None if is_modelling else _seconds(call))
 
 
-def measure(comparison, rounds):
+def report(comparison, rounds):
     """Print the comparison, and return whether it met all its targets."""
+    if is_modelling:
+        return _model(comparison)
+    if not is_cpu():
+        target = comparison.budget and 1 / comparison.budget
+        peers = [(peer, target) for peer, _ in comparison.peers]
+        comparison = dataclasses.replace(comparison, peers=peers, memory_target=None)
+    return _measure(comparison, rounds)
+
+
+def _model(comparison):
+    ours, peers = comparison.ours, [peer for peer, _ in comparison.peers if peer.cost]
+    if not (ours.cost and peers):
+        return True
+    print(f"\n{comparison.title}")
+    reached = [comparison.most_waits is None or ours.cost.waits <= comparison.most_waits]
+    for each in ours, *peers:
+        cost, note = each.cost * each.handicap, ""
+        if each is not ours:
+            ratio = ours.cost.seconds / cost.seconds
+            note = f"{ratio:8.3g}"
+            if comparison.budget:
+                reached.append(ratio <= comparison.budget)
+                note += f"  budget {comparison.budget} {_verdict(reached[-1])}"
+        elif comparison.most_waits is not None:
+            note = f"{'':8}  at most {comparison.most_waits} waits {_verdict(reached[0])}"
+        counts = f"{cost.kernels:9.0f}{cost.waits:5.0f}{each.temporary_bytes / 1e6:7.0f} MB"
+        print(f"  {each.name:<34}{1e3 * cost.seconds:11.4g} ms{counts}{note}")
+    return all(reached)
+
+
+def _measure(comparison, rounds):
     contenders = [comparison.ours, *(peer for peer, _ in comparison.peers)]
     block = _seconds if comparison.includes_compile else _block
     rounds = min(rounds, 2) if comparison.includes_compile else rounds

@@ -11,6 +11,7 @@ import numpy as np
 import optax
 
 import jaxreg
+from bench import harness
 from bench.harness import Comparison, eager, jitted
 from bench.models import CNN, ResNet18, Transformer
 from bench.peers import HAS_BACKPACK, by_backpack, by_jacrev
@@ -47,6 +48,8 @@ class Problem(NamedTuple):
         return peer
 
     def backpack(self, ours, activation, target):
+        if harness.is_modelling:
+            return []
         if not HAS_BACKPACK:
             print("\nBackPACK is not installed.")
             return []

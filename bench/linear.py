@@ -7,10 +7,8 @@ import tempfile
 import time
 from pathlib import Path
 
-import celer
 import jax
 import numpy as np
-import skglm
 from sklearn import linear_model
 from sklearn.decomposition import sparse_encode
 
@@ -83,6 +81,9 @@ def adelie(X, y, strengths):
 
 
 def lasso_peers(X, y, strengths):
+    import celer
+    import skglm
+
     columns, gap_of = np.asfortranarray(X), functools.partial(worst_gap, X, y, strengths)
 
     def by_sklearn(tol):

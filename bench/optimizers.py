@@ -1,10 +1,11 @@
 """One optimizer step, with donated buffers."""
 
+import jax
 import optax
 
 import jaxreg
 from bench.harness import Comparison, jitted
-from bench.problems import square_leaves
+from bench.problems import normal, square_leaves
 
 TREES = {"8M parameters in 8 leaves": (8, 1000), "100k parameters in 40 leaves": (40, 50)}
 
@@ -14,7 +15,8 @@ def stepping(name, optimizer, params):
         updates, state = optimizer.update(gradients, state, params)
         return optax.apply_updates(params, updates), state
 
-    return jitted(name, step, params, optimizer.init(params), params, carried=2)
+    gradients = jax.tree.map(lambda w: normal(*w.shape, seed=99) / 100, params)
+    return jitted(name, step, params, optimizer.init(params), gradients, carried=2)
 
 
 def compare(title, ours, peer_name, peer, target):

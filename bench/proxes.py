@@ -12,8 +12,11 @@ from bench.harness import Comparison, eager, jitted
 from bench.optimizers import stepping
 from bench.problems import assert_same, classification_loss, digits, init_mlp, normal
 
-with warnings.catch_warnings(action="ignore"):  # It says that it is no longer maintained.
-    from jaxopt import projection, prox
+
+def _jaxopt():
+    with warnings.catch_warnings(action="ignore"):  # It says that it is no longer maintained.
+        import jaxopt
+    return jaxopt.prox, jaxopt.projection
 
 
 def trees():
@@ -65,6 +68,7 @@ def separable():
     def each(x, tree):
         return [x] * len(tree)
 
+    prox, projection = _jaxopt()
     kinds = {
         "l1": (jaxreg.l1, prox.prox_lasso),
         "l2": (jaxreg.l2, prox.prox_ridge),
@@ -92,7 +96,7 @@ def with_arrays():
     for size, tree in trees():
         other = [abs(w[::-1]) for w in tree]
         copy = jitted("a scaled copy", optax.tree.scale, 0.3, tree)
-        weighted = jitted("JAXopt", prox.prox_lasso, tree, other, 0.3)
+        weighted = jitted("JAXopt", _jaxopt()[0].prox_lasso, tree, other, 0.3)
         for name, penalty, peers in [
             ("l1 with weights", jaxreg.l1(0.3, weights=other), [(weighted, 1)]),
             ("l2 toward parameters", jaxreg.l2(0.3, toward=other), []),

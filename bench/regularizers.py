@@ -1,13 +1,16 @@
 """Dropout, noise, label smoothing and sparse activations, against their usual implementations."""
 
+import functools
+import importlib.util
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import torch
 
 import jaxreg
+from bench import harness
 from bench.harness import Comparison, Contender, eager, jitted
 from bench.problems import assert_same, classification_loss, init_mlp, normal
 
@@ -22,8 +25,13 @@ def with_pullback(function):
     return both
 
 
-def in_torch(function, x, *, gradient):
-    """PyTorch on the device that JAX uses, with as many threads."""
+def in_torch(function, x, target=None, *, gradient):
+    """`function(torch, x)` on the device that JAX uses, as a list of peers. It may be empty."""
+    if harness.is_modelling or not importlib.util.find_spec("torch"):
+        return []
+    import torch
+
+    function = functools.partial(function, torch)
     on_gpu = jax.default_backend() == "gpu"
     tensor = torch.tensor(np.asarray(x), device="cuda" if on_gpu else "cpu", requires_grad=gradient)
     cotangent = torch.ones_like(function(tensor))
@@ -35,7 +43,7 @@ def in_torch(function, x, *, gradient):
             torch.cuda.synchronize()
         return result
 
-    return Contender("PyTorch", call)
+    return [(Contender("PyTorch", call), target)]
 
 
 def elementwise(title, ours, peer, target, torch_function, torch_target):
@@ -48,7 +56,7 @@ def elementwise(title, ours, peer, target, torch_function, torch_target):
                 jitted("jaxreg", wrap(ours), *args),
                 [
                     (jitted(peer[0], wrap(peer[1]), *args), target),
-                    (in_torch(torch_function, x, gradient=gradient), torch_target),
+                    *in_torch(torch_function, x, torch_target, gradient=gradient),
                 ],
             )
     yield Comparison(
@@ -67,7 +75,7 @@ def dropout():
         lambda key, x: jaxreg.dropout(key, x, 0.1),
         ("Flax", flax_dropout),
         3,
-        lambda x: torch.nn.functional.dropout(x, 0.1),
+        lambda torch, x: torch.nn.functional.dropout(x, 0.1),
         None,
     )
 
@@ -78,36 +86,39 @@ def perturb():
         lambda key, x: jaxreg.perturb(key, x, 0.01),
         ("x + s·jax.random.normal", lambda key, x: x + 0.1 * jax.random.normal(key, x.shape)),
         2,
-        lambda x: torch.add(x, torch.randn_like(x), alpha=0.1),
+        lambda torch, x: torch.add(x, torch.randn_like(x), alpha=0.1),
         1,
     )
 
 
-def smoothing():
-    def ours(logits, labels):
-        return jaxreg.smoothed_cross_entropy(logits, labels, 0.1)
+def smoothed(logits, labels):
+    return jaxreg.smoothed_cross_entropy(logits, labels, 0.1)
 
-    def theirs(logits, labels):
-        targets = optax.smooth_labels(jax.nn.one_hot(labels, logits.shape[-1]), 0.1)
-        return optax.softmax_cross_entropy(logits, targets).mean()
+
+def optax_smoothing(logits, labels):
+    targets = optax.smooth_labels(jax.nn.one_hot(labels, logits.shape[-1]), 0.1)
+    return optax.softmax_cross_entropy(logits, targets).mean()
+
+
+def smoothing():
+    def pytorch(torch, x):
+        labels = torch.arange(len(x), device=x.device) % x.shape[1]
+        return torch.nn.functional.cross_entropy(x, labels, label_smoothing=0.1)
 
     for rows, classes in (1024, 32_000), (1024, 50_257), (256, 1000):
         logits, labels = normal(rows, classes), jnp.arange(rows) % classes
-
-        def pytorch(x, labels=torch.tensor(np.asarray(labels)).long()):  # noqa: B008
-            return torch.nn.functional.cross_entropy(x, labels.to(x.device), label_smoothing=0.1)
-
         for gradient in (False, True):
             wrap = jax.value_and_grad if gradient else lambda f: f
-            mine = jitted("jaxreg", wrap(ours), logits, labels)
+            mine = jitted("jaxreg", wrap(smoothed), logits, labels)
             peers = [
-                (jitted("Optax smooth_labels", wrap(theirs), logits, labels), 2),
-                (in_torch(pytorch, logits, gradient=gradient), None),
+                (jitted("Optax smooth_labels", wrap(optax_smoothing), logits, labels), 2),
+                *in_torch(pytorch, logits, gradient=gradient),
             ]
             assert_same(mine.call(), peers[0][0].call(), 1e-4)
-            assert_same(
-                mine.call(), jax.tree.map(lambda t: t.detach().cpu(), peers[1][0].call()), 1e-4
-            )
+            for peer, _ in peers[1:]:
+                assert_same(
+                    mine.call(), jax.tree.map(lambda t: t.detach().cpu(), peer.call()), 1e-4
+                )
             title = f"Smoothed cross-entropy, {rows} × {classes}" + ", with the gradient" * gradient
             yield Comparison(title, mine, peers)
 

@@ -1,15 +1,18 @@
 """Time every public function through each interface, beside the least work of its kind.
 
 Run it with `python -m bench.survey [name ...]`. Optimizers and links are timed in their chains.
+With `--model h100` it gives each function's modelled cost under `jit` instead.
 """
 
 import argparse
+import functools
 import statistics
 
 import jax
 import jax.numpy as jnp
 
 import jaxreg
+from bench import h100
 from bench.catalogue import CATALOGUE, FLOORS, inputs_for
 from bench.harness import times_for
 
@@ -41,11 +44,31 @@ def timed(call, inputs):
     ]
 
 
+def model(names, shape):
+    inputs = inputs_for(*shape)
+    print(f"\n{shape}, modelled for an H100: ms, kernels, waits, working MB, time over its floor")
+
+    @functools.cache
+    def modelled(call):
+        program = h100.compiled(lambda *args: jax.tree.leaves(call(*args)), 0.1, inputs)
+        return h100.cost(program), program.memory_analysis().temp_size_in_bytes / 1e6
+
+    for name in names:
+        call, floor = CATALOGUE[name]
+        cost, memory = modelled(call)
+        ratio = cost.seconds / modelled(FLOORS[floor])[0].seconds
+        counts = f"{cost.kernels:8}{cost.waits:6}{memory:8.0f}"
+        print(f"{name:34}{1e3 * cost.seconds:9.3f}{counts}{ratio:8.1f}x {floor}")
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m bench.survey")
     parser.add_argument("names", nargs="*", metavar="name", default=CATALOGUE)
     parser.add_argument("--size", choices=SIZES)
+    parser.add_argument("--model", choices=["h100"])
     options = parser.parse_args()
+    if options.model:
+        return model(options.names, SIZES[options.size or "large"])
     for size in [options.size] if options.size else SIZES:
         shape = SIZES[size]
         inputs, floors = inputs_for(*shape), {}

@@ -1,0 +1,48 @@
+"""On a GPU or TPU: run the quick tests and the main benchmarks, within ten minutes.
+
+It installs nothing. Besides jaxreg's own dependencies it needs pytest, pytest-xdist, Flax, Orbax,
+Equinox, chex, scikit-learn, pandas and matplotlib. Tests of other peers skip if those are missing.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import time
+
+TEST_SECONDS, ALL_SECONDS = 330, 590
+ROWS = "step-prox", "step-loss", "step-fit", "step-noise", "jacobian", "dropout", "perturb"
+# Each part has a process of its own, as only one at a time may hold a TPU.
+DESCRIBE = "import jax; d = jax.devices()[0]; print(d.platform, d.device_kind)"
+
+
+def run(*arguments, seconds):
+    """Whether Python finished with these arguments in time, and without an error."""
+    command = ["timeout", "--kill-after=3", f"{max(seconds, 1):.0f}", sys.executable, "-u"]
+    code = subprocess.call([*command, *arguments])
+    return {0: "passed", 124: "OUT OF TIME", 137: "OUT OF TIME"}.get(code, "FAILED")
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m bench.accelerator", description=__doc__)
+    parser.add_argument("--allow-cpu", action="store_true", help="to try out this program")
+    options, started = parser.parse_args(), time.monotonic()
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    described = subprocess.check_output([sys.executable, "-c", DESCRIBE], text=True)
+    platform, card = described.strip().split(" ", 1)
+    if platform == "cpu" and not options.allow_cpu:
+        sys.exit(f"The JAX of {sys.executable} finds no GPU or TPU. Choose another with PYTHON=.")
+
+    workers = 0 if platform == "tpu" else min(os.cpu_count() or 1, 8)
+    tests = "-m", "pytest", "-q", "-m", "not slow", f"-n{workers}", "--dist=worksteal"
+    outcomes = {"tests": run(*tests, seconds=TEST_SECONDS)}
+    left = ALL_SECONDS - (time.monotonic() - started)
+    outcomes["benchmarks"] = run("-m", "bench", "--rounds=2", *ROWS, seconds=left)
+    print(f"\nOn {card}, in {time.monotonic() - started:.0f} s:")
+    for name, outcome in outcomes.items():
+        print(f"  {name:<12}{outcome}")
+    sys.exit(set(outcomes.values()) != {"passed"})
+
+
+if __name__ == "__main__":
+    main()
