@@ -1,37 +1,50 @@
-# Each target creates the environment that it needs. Choose the interpreter with PYTHON=.
+# Each target but `accelerator` creates the environment that it needs. PYTHON= picks the interpreter.
 PYTHON ?= python3
-VENV := .venv-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
-BIN := $(VENV)/bin
+BIN := .venv/bin
+# This one has XLA's GPU compiler for the H100 model, but none of the libraries that run a card.
+DEV := JAX_PLATFORMS=cpu .venv-dev/bin
+PYTEST := OPENBLAS_NUM_THREADS=1 $(DEV)/python -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test lint docs notebooks bench survey
+.PHONY: demo test test-slow test-all lint docs notebooks bench survey model accelerator
 
-demo: $(VENV)/has-demo
+demo: .venv/has-demo
 	$(BIN)/python notebooks/quickstart.py
 
-test: $(VENV)/has-test
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m pytest -q -n 2
+test: .venv-dev/has-test
+	$(PYTEST) -m "not slow"
 
-lint: $(VENV)/has-lint
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/lint-imports
+test-slow: .venv-dev/has-test
+	$(PYTEST) -m slow
 
-docs: $(VENV)/has-docs
-	$(BIN)/mkdocs build
+test-all: test test-slow
+
+lint: .venv-dev/has-lint
+	$(DEV)/ruff check .
+	$(DEV)/ruff format --check .
+	$(DEV)/mypy
+	$(DEV)/lint-imports
+
+docs: .venv-dev/has-docs
+	$(DEV)/mkdocs build
 
 # Runs them, and stores their outputs.
-notebooks: $(VENV)/has-notebooks
+notebooks: .venv/has-notebooks
 	PATH=$(CURDIR)/$(BIN):$$PATH jupyter execute --inplace notebooks/*.ipynb
 
 # BackPACK asks for torchvision, which only its examples use.
-bench: $(VENV)/has-bench .venv-adelie/has-adelie
+bench: .venv/has-bench .venv-adelie/has-adelie
 	$(BIN)/python -m pip install -q --no-deps backpack-for-pytorch==1.7.1
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE ADELIE_PYTHON=.venv-adelie/bin/python \
 		XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m bench $(ROWS)
 
-survey: $(VENV)/has-test
-	$(BIN)/python -m bench.survey $(ROWS)
+survey: .venv-dev/has-test
+	$(DEV)/python -m bench.survey $(ROWS)
+
+model: .venv-dev/has-test
+	$(DEV)/python -m bench --model h100 $(ROWS)
+
+accelerator:
+	$(PYTHON) -m bench.accelerator
 
 # adelie needs NumPy 1.
 .venv-adelie/has-adelie:
@@ -39,7 +52,14 @@ survey: $(VENV)/has-test
 	.venv-adelie/bin/python -m pip install -q adelie
 	touch $@
 
-$(VENV)/has-%: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -q -e '.[$*]'
-	touch $@
+define install
+$(PYTHON) -m venv $(@D)
+$(@D)/bin/python -m pip install -q -e '.[$*]'
+touch $@
+endef
+
+.venv/has-%: pyproject.toml
+	$(install)
+
+.venv-dev/has-%: pyproject.toml
+	$(install)
