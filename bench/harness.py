@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from jaxreg._backend.platform import is_cpu
 
 SETTLE_SECONDS = 0.3
 BLOCK_SECONDS = 0.5
+QUEUED_SECONDS = 0.01
 
 is_modelling = False  # Whether programs are compiled for the H100 model, and not for timing.
 
@@ -152,10 +154,12 @@ def _print_row(contender, times, note):
     print(f"  {contender.name:<34}{milliseconds:11.4g} ms{compiling:>10}{memory:>10} {note}")
 
 
-def _seconds(call):
+def _seconds(call, queued=1):
     started = time.perf_counter()
-    jax.block_until_ready(call())
-    return time.perf_counter() - started
+    for _ in range(queued):
+        result = call()
+    jax.block_until_ready(result)
+    return (time.perf_counter() - started) / queued
 
 
 def _block(call):
@@ -165,7 +169,10 @@ def _block(call):
 
 
 def times_for(call, seconds):
-    times, deadline = [], time.perf_counter() + seconds
-    while not times or time.perf_counter() < deadline:
-        times.append(_seconds(call))
+    """An accelerator is given several calls before the host waits, as in a training loop."""
+    deadline = time.perf_counter() + seconds
+    queued = 1 if is_cpu() else math.ceil(QUEUED_SECONDS / _seconds(call))
+    times = [_seconds(call, queued)]
+    while time.perf_counter() < deadline:
+        times.append(_seconds(call, queued))
     return times
