@@ -16,10 +16,11 @@ ROWS = "step-prox", "step-loss", "step-fit", "step-noise", "jacobian", "dropout"
 DESCRIBE = "import jax; d = jax.devices()[0]; print(d.platform, d.device_kind)"
 
 
-def run(*arguments, seconds):
+def run(*arguments, seconds, flags=""):
     """Whether Python finished with these arguments in time, and without an error."""
     command = ["timeout", "--kill-after=3", f"{max(seconds, 1):.0f}", sys.executable, "-u"]
-    code = subprocess.call([*command, *arguments])
+    environment = os.environ | {"XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} {flags}".strip()}
+    code = subprocess.call([*command, *arguments], env=environment)
     return {0: "passed", 124: "OUT OF TIME", 137: "OUT OF TIME"}.get(code, "FAILED")
 
 
@@ -33,9 +34,10 @@ def main():
     if platform == "cpu" and not options.allow_cpu:
         sys.exit(f"The JAX of {sys.executable} finds no GPU or TPU. Choose another with PYTHON=.")
 
-    workers = 0 if platform == "tpu" else min(os.cpu_count() or 1, 8)
+    workers = 0 if platform == "tpu" else min(os.cpu_count() or 1, 16)
     tests = "-m", "pytest", "-q", "-m", "not slow", f"-n{workers}", "--dist=worksteal"
-    outcomes = {"tests": run(*tests, seconds=TEST_SECONDS)}
+    # Tests spend their time compiling, and autotuning is much of that.
+    outcomes = {"tests": run(*tests, seconds=TEST_SECONDS, flags="--xla_gpu_autotune_level=0")}
     left = ALL_SECONDS - (time.monotonic() - started)
     outcomes["benchmarks"] = run("-m", "bench", "--rounds=2", *ROWS, seconds=left)
     print(f"\nOn {card}, in {time.monotonic() - started:.0f} s:")

@@ -1,22 +1,39 @@
 """One optimizer step, with donated buffers."""
 
+import dataclasses
+
 import jax
 import optax
 
 import jaxreg
 from bench.harness import Comparison, jitted
 from bench.problems import normal, square_leaves
+from jaxreg._backend.platform import is_cpu
 
+# An accelerator takes this many steps in each call, or the host's dispatch would hide their cost.
+STEPS = 16
 TREES = {"8M parameters in 8 leaves": (8, 1000), "100k parameters in 40 leaves": (40, 50)}
 
 
 def stepping(name, optimizer, params):
-    def step(params, state, gradients):
-        updates, state = optimizer.update(gradients, state, params)
-        return optax.apply_updates(params, updates), state
+    def step(carry, gradients):
+        updates, state = optimizer.update(gradients, carry[1], carry[0])
+        return optax.apply_updates(carry[0], updates), state
 
-    gradients = jax.tree.map(lambda w: normal(*w.shape, seed=99) / 100, params)
-    return jitted(name, step, params, optimizer.init(params), gradients, carried=2)
+    def one(params, state, gradients):
+        return step((params, state), gradients)
+
+    def several(params, state, gradients):
+        return jax.lax.scan(lambda *args: (step(*args), None), (params, state), gradients)[0]
+
+    state = optimizer.init(params)
+    if is_cpu():
+        gradients = jax.tree.map(lambda w: normal(*w.shape, seed=99) / 100, params)
+        return jitted(name, one, params, state, gradients, carried=2)
+    key = jax.random.key(99)
+    gradients = jax.tree.map(lambda w: jax.random.normal(key, (STEPS, *w.shape)) / 100, params)
+    contender = jitted(name, several, params, state, gradients, carried=2)
+    return dataclasses.replace(contender, handicap=1 / STEPS)
 
 
 def compare(title, ours, peer_name, peer, target):

@@ -9,7 +9,6 @@ import pytest
 
 import jaxreg
 from bench.catalogue import CATALOGUE, inputs_for
-from jaxreg._backend.platform import as_on_gpu
 
 INPUTS = inputs_for(12, 9, 8)
 EXACT = ("checks.", "linear.", "theory.")
@@ -56,19 +55,15 @@ def test_a_second_eager_call_neither_traces_nor_compiles(name, work):
 
 
 class TestOnAccelerators:
-    @pytest.fixture(scope="class", autouse=True)
-    @staticmethod
-    def their_routes():
-        """Take the branches that are meant for them."""
-        with as_on_gpu():
-            yield
-
     @staticmethod
     def lowered(name, platform):
         function = jax.jit(
             lambda a, inputs: jax.tree.leaves(CATALOGUE[name].call(a, type(INPUTS)(*inputs)))
         )
-        with jax.default_matmul_precision("default"):
+        # The device takes the branches that are meant for it.
+        device = jax.sharding.AbstractDevice("any", None, platform.replace("cuda", "gpu"))
+        mesh = jax.sharding.AbstractMesh((), (), abstract_device=device)
+        with jax.default_matmul_precision("default"), jax.sharding.use_abstract_mesh(mesh):
             export = jax.export.export(function, platforms=[platform])
             return export(np.float32(0.1), tuple(INPUTS)).mlir_module()
 

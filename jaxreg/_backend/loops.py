@@ -1,14 +1,19 @@
-"""Loops whose last round is shorter than the others, without a wait for the host in each step."""
+"""Loops that a CPU leaves early, and that an accelerator runs without waiting for the host."""
 
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxreg._backend.platform import is_cpu
+from jaxreg._backend.reductions import sums
 from jaxreg._core.types import PyTree
 
 type Steps = Callable[[int, jax.Array | None], tuple[PyTree, PyTree]]
+
+# A GPU can compare each key with seven trials in the time that it takes to read it.
+_BITS_AT_ONCE = 3
 
 
 def full_or_short(run: Steps, full: int, short: int, is_short: jax.Array) -> tuple[PyTree, PyTree]:
@@ -25,3 +30,33 @@ def full_or_short(run: Steps, full: int, short: int, is_short: jax.Array) -> tup
         return carry, jax.tree.map(lambda x: jnp.pad(x, (0, full - short)), records)
 
     return jax.lax.cond(is_short, padded, lambda: run(full, None))
+
+
+def bisect_rows(
+    keys: jax.Array, k: jax.Array, low: int, bits: int, many: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """For each row of integer `keys`, a threshold that the fewest keys reach, but at least k.
+
+    `many` keys of each row reach `low`, and all are below `low + 2**bits`. The result is the
+    thresholds and how many keys reach them, as columns.
+    """
+
+    def raised(state: PyTree, width: int) -> PyTree:
+        """Settle the next `width` of the bits that are left."""
+        left, low, many = state
+        bit = left - width
+        trials = [low + (digit << bit) for digit in range(1, 2**width)]
+        counts = sums([[(keys >= x).astype(np.int32) for x in trials]], (keys.ndim - 1,))
+        for trial, count in zip(trials, counts, strict=True):
+            low, many = jnp.where(count >= k, trial, low), jnp.where(count >= k, count, many)
+        return bit, low, many
+
+    state = jnp.asarray(bits, keys.dtype), jnp.full_like(many, low, keys.dtype), many
+    if is_cpu():
+        return jax.lax.while_loop(
+            lambda state: (state[0] > 0) & jnp.any(state[2] > k), lambda x: raised(x, 1), state
+        )[1:]
+    # The odd bits go first, so that no trial can overflow.
+    rounds, odd = divmod(bits, _BITS_AT_ONCE)
+    state = raised(state, odd) if odd else state
+    return jax.lax.fori_loop(0, rounds, lambda _, x: raised(x, _BITS_AT_ONCE), state)[1:]

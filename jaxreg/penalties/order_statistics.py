@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg._backend.fusion import stored_on_cpu
+from jaxreg._backend.loops import bisect_rows
 from jaxreg._backend.reductions import sums
 from jaxreg.penalties.term import Arrays
 
@@ -74,25 +75,11 @@ def largest_in_rows(x: jax.Array, k: jax.Array) -> jax.Array:
     """
     bits, length = np.iinfo(_key(x).dtype), x.shape[-1]
     keys = jnp.where(x < 0, -_key(x), _key(x))
-    low, many = _bisect(keys, k, bits.min, bits.bits, jnp.full_like(keys[..., :1], length, "int32"))
+    every = jnp.full_like(keys[..., :1], length, "int32")
+    low, many = bisect_rows(keys, k, bits.min, bits.bits, every)
     from_end = length - 1 - jax.lax.broadcasted_iota(np.int32, x.shape, x.ndim - 1)
     places = jnp.where(keys > low, length, jnp.where(keys == low, from_end, -1))
-    return (places >= _bisect(places, k, 0, length.bit_length(), many)[0]) & (k > 0)
-
-
-def _bisect(
-    keys: jax.Array, k: jax.Array, low: int, bits: int, many: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Raise `low`, which `many` keys of each row reach, bit by bit while at least k reach it."""
-
-    def halve(state: Any) -> Any:
-        bit, low, many = state
-        trial = low + (1 << bit)
-        count = jnp.sum(keys >= trial, -1, np.int32, keepdims=True)
-        return bit - 1, jnp.where(count >= k, trial, low), jnp.where(count >= k, count, many)
-
-    start = keys.dtype.type(bits - 1), jnp.full_like(many, low, keys.dtype), many
-    return jax.lax.while_loop(lambda s: (s[0] >= 0) & jnp.any(s[2] > k), halve, start)[1:]
+    return (places >= bisect_rows(places, k, 0, length.bit_length(), many)[0]) & (k > 0)
 
 
 def _first_trials(arrays: Arrays, likely: Arrays | None) -> tuple[jax.Array, Arrays]:

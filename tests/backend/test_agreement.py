@@ -12,6 +12,7 @@ from bench.catalogue import CATALOGUE, PENALTIES, inputs_for
 from jaxreg._backend.platform import as_on_gpu
 from tests.support import (
     assert_close,
+    assert_equal,
     descend,
     init_mlp,
     normal,
@@ -57,6 +58,14 @@ def test_a_proximal_step_stores_less_than_a_copy_of_the_weights(name, on_cpu):
         return optimizer.update(gradient, state, w)
 
     assert temporary_bytes(step, w, optimizer.init(w), w) < 0.6 * w.nbytes
+
+
+@pytest.mark.parametrize("length", [8, 37])
+def test_k_sparse_with_ties_and_extremes(length):
+    x = jnp.round(2 * normal(40, length)).at[0, :4].set(jnp.array([jnp.inf, -jnp.inf, 3e38, -3e38]))
+    x = jnp.concatenate([x, normal(40, length), 1 + 2.0**-23 * x[1:]])
+    sparse = jax.vmap(jaxreg.k_sparse, (None, 0))
+    assert_equal(*both_ways(sparse, x, jnp.arange(length + 1)))
 
 
 def test_many_small_leaves():

@@ -10,7 +10,7 @@ import pytest
 
 import jaxreg
 from bench import h100
-from bench.catalogue import PENALTIES
+from bench.catalogue import CATALOGUE, PENALTIES, inputs_for
 from tests.support import descend, init_mlp, normal, squared_loss
 
 pytest.importorskip("jax_plugins.xla_cuda13")
@@ -58,6 +58,11 @@ def test_layers_of_one_shape_share_the_kernels_of_an_l1_step():
     ours = step_cost(jaxreg.prox_adam(0.1, jaxreg.l1(0.1)), params)
     assert ours.waits == 0
     assert ours.kernels <= 2 * step_cost(optax.adamw(0.1), params).kernels
+
+
+@pytest.mark.parametrize("name", ["k_sparse", "mixup", "label_noise"])
+def test_work_on_a_batch_never_waits(name):
+    assert cost(CATALOGUE[name].call, 0.1, inputs_for(12, 9, 8)).waits == 0
 
 
 def fitted(rate, params, data, **options):

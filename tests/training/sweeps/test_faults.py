@@ -1,6 +1,7 @@
 """Checkpoints, kills, Ctrl-C and several processes."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -23,7 +24,13 @@ ROOT = Path(__file__).parents[3]
 
 def launch(**options):
     command = [sys.executable, "-m", "tests.training.sweeps.problem", json.dumps(options)]
-    return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
+    # Compiled in the same way, it rounds in the same way.
+    quickly = {
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": str(jax.config.read("jax_disable_most_optimizations"))
+    }
+    return subprocess.Popen(
+        command, cwd=ROOT, env=os.environ | quickly, stdout=subprocess.PIPE, text=True
+    )
 
 
 def contents(folder):
