@@ -36,6 +36,7 @@ nav:
   - choosing.md
   - conventions.md
   - migrating.md
+  - accelerators.md
   - Regularizers:
       - penalties.md
       - noise.md
