@@ -44,6 +44,7 @@ def work():
     jax.monitoring.unregister_event_duration_listener(record)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", CATALOGUE)
 def test_a_second_eager_call_neither_traces_nor_compiles(name, work):
     jax.jit(lambda x: x)(0)
@@ -75,6 +76,7 @@ class TestOnAccelerators:
         products = re.findall(r"stablehlo\.dot_general .*", program)
         assert not name.startswith(EXACT) or all("HIGHEST, HIGHEST" in line for line in products)
 
+    @pytest.mark.exhaustive
     @pytest.mark.parametrize(
         "name", [x for x in CATALOGUE if not x.startswith((*EXACT, "summary"))]
     )

@@ -23,6 +23,7 @@ def python_blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
 
 
+@pytest.mark.slow
 def test_docstrings():
     names = [module.name for module in pkgutil.walk_packages(jaxreg.__path__, "jaxreg.")]
     namespace = {"jaxreg": jaxreg, "jnp": jnp, "optax": optax}
@@ -31,6 +32,7 @@ def test_docstrings():
     assert sum(result.failed for result in results) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.name)
 def test_pages(page, capsys):
     exec(compile("\n".join(python_blocks(page)), page.name, "exec"), {"__name__": "__main__"})

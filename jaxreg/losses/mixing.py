@@ -75,8 +75,8 @@ def _mixed(key: jax.Array, batch: PyTree, alpha: Number, per_example: bool) -> P
 def _symmetric_beta(key: jax.Array, alpha: jax.Array, size: int) -> jax.Array:
     """Draws from Beta(alpha, alpha) by a formula. `jax.random.beta` loops until one is accepted.
 
-    For uniform u and angle, `t = cos(angle)·√(u^(-1/alpha) - 1)` is Student's t with 2·alpha degrees
-    of freedom, over the root of that number. Then `(1 + t/√(1 + t²))/2` has this distribution.
+    For uniform u and angle, `t = cos(angle)·√(u^(-1/alpha) - 1)` is Student's t with 2·alpha
+    degrees of freedom, over the root of that number. Then `(1 + t/√(1 + t²))/2` is the draw.
     """
     u, turn = jax.random.uniform(key, (2, size), alpha.dtype)
     exponent = jnp.log1p(-u) / alpha

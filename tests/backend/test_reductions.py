@@ -15,6 +15,7 @@ def either_code(request):
         yield
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("shape", "axes"),
     [

@@ -31,6 +31,7 @@ def test_dropout_is_a_weighted_ridge_for_linear_regression(drop):
     assert 0.92 < coverage(check, 0.25 * jnp.sum(jnp.mean(X**2, 0) @ W**2)) < 0.98
 
 
+@pytest.mark.slow
 def test_it_fails_for_a_confident_classifier_and_holds_for_a_timid_one():
     def check(seed, scale=3.0):
         return checks.dropout(dropped(), scale * W, X, LABELS, key=seed, loss=cross_entropy)
@@ -53,6 +54,7 @@ def test_a_mask_that_a_scan_reuses_has_its_cross_terms():
     assert abs(report.measured - 9 * jnp.sum(jnp.mean(X**2, 0) @ W**2)) < 3 * report.stderr
 
 
+@pytest.mark.slow
 def test_rates_sweep_and_neither_rare_drops_nor_rounding_mislead():
     rates = jnp.array([0, 1e-10, 1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-2, 0.5])
 
@@ -92,6 +94,7 @@ def distance(each, scaled):
     return np.sqrt(np.sum((each.mean(0) - scaled) ** 2) / each.var(0).sum())
 
 
+@pytest.mark.slow
 def test_but_not_its_arithmetic_mean():
     def check(seed):
         return checks.weight_scaling(dropped(), 3 * W, X, key=seed, logits=True, mean="arithmetic")
@@ -103,6 +106,7 @@ def test_but_not_its_arithmetic_mean():
     assert 0.92 <= coverage(check, exact, 200) <= 0.98
 
 
+@pytest.mark.slow
 def test_nor_the_mean_of_a_nonlinear_model():
     def check(seed):
         return checks.weight_scaling(dropped(after=jax.nn.relu), W, X[:1], key=seed)

@@ -41,6 +41,7 @@ SAMPLED = [name for name in CALLS if name not in ("l2", "stopping")]
 PARAMS, X, Y = init_mlp(3, 4, 2), normal(8, 3), normal(8, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CALLS)
 def test_the_form_under_jit_vmap_and_sweep(name):
     check = CALLS[name]
@@ -61,6 +62,7 @@ def test_the_form_under_jit_vmap_and_sweep(name):
         bool(report)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", CALLS)
 def test_an_equinox_model_in_16_bits_on_a_sharded_batch(name, shard_rows):
     model = eqx.nn.MLP(3, 2, 4, 1, jnp.tanh, dtype=jnp.bfloat16, key=jax.random.key(0))
@@ -70,6 +72,7 @@ def test_an_equinox_model_in_16_bits_on_a_sharded_batch(name, shard_rows):
     assert report.measured.dtype == jnp.float32 and np.isfinite(report.measured)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SAMPLED)
 def test_memory_does_not_grow_with_the_samples(name, on_cpu):
     def bytes_for(**options):

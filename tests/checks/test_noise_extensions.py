@@ -41,6 +41,7 @@ def test_an_exact_equivalence_has_no_order():
     assert report.holds.all() and np.isnan(report.order)
 
 
+@pytest.mark.slow
 def test_layers_add_up_and_only_the_last_holds():
     params, y = init_mlp(4, 6, 1), 3 + normal(50)
     params[0]["bias"] += 1
@@ -73,6 +74,7 @@ def test_repeated_looks_keep_the_coverage_where_stopping_is_most_tempting():
     assert 0.92 < coverage(lambda seed: until_conclusive(seed, 0.1153 / 0.09 - 1), 0.1153) < 0.98
 
 
+@pytest.mark.slow
 def test_input_noise_holds_for_a_linear_model_and_fails_for_a_square():
     w = normal(4, 2)
     report = checks.input_noise(linear, w, X, normal(50, 2), [1e-3, 1], key=0)
@@ -86,6 +88,7 @@ def test_input_noise_holds_for_a_linear_model_and_fails_for_a_square():
     assert 0.92 < coverage(check, 0.1153) < 0.98
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("centres", [0, 1])
 def test_input_noise_with_a_loss_and_a_selection_against_plain_sampling(centres, float64):
     def model(params, inputs):
@@ -102,6 +105,7 @@ def test_input_noise_with_a_loss_and_a_selection_against_plain_sampling(centres,
     assert abs(report.measured - gaps.mean()) < 3 * jnp.hypot(report.stderr, gaps.std() / 223)
 
 
+@pytest.mark.slow
 def test_gradients_disagree_at_a_perfect_fit_although_the_values_agree():
     # The gap is η(6w² - 2) + 3η², and the penalty 4ηw²: slopes of 12η and 8η.
     assert checks.weight_noise(square, 1.0, ONE, ONE, 1e-3, key=0).holds
@@ -114,6 +118,7 @@ def test_gradients_disagree_at_a_perfect_fit_although_the_values_agree():
     assert 0.92 < coverage(check, 0.5) < 0.98
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("widths", [(4, 2), (4, 5, 2)])
 def test_gradients_agree_for_noise_on_a_last_layer(widths):
     report = checks.weight_noise_gradient(
@@ -122,6 +127,7 @@ def test_gradients_agree_for_noise_on_a_last_layer(widths):
     assert report.holds.all()
 
 
+@pytest.mark.slow
 def test_the_gradients_distance_against_the_dense_hessian(float64):
     flat, unravel = ravel_pytree(init_mlp(4, 3, 3))
     x, labels = normal(20, 4), np.arange(20) % 3
@@ -143,6 +149,7 @@ def test_the_gradients_distance_against_the_dense_hessian(float64):
     assert 0.92 <= coverage(check, exact, 200) <= 0.98
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("loss", [None, optax.squared_error])
 @pytest.mark.parametrize("check", [checks.input_noise, checks.weight_noise_gradient])
 def test_rounding_never_makes_an_exact_case_fail(check, loss):

@@ -39,6 +39,7 @@ def test_repeated_curvatures_and_a_selection():
     assert_close(report.curvature, np.repeat(CURVATURES[:2], 3))
 
 
+@pytest.mark.slow
 def test_for_logistic_regression_it_holds_only_at_a_small_strength(float64):
     x, loss = normal(200, 2), optax.sigmoid_binary_cross_entropy
     y = (x @ jnp.array([3.0, 1.0]) + normal(200) > 0).astype(float)

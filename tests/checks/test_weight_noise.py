@@ -66,6 +66,7 @@ def test_the_quantile_is_students(samples):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "targets"),
     [(cross_entropy, np.arange(50) % 3), (lambda y, t: jnp.cos(y - t), np.ones((50, 3)))],
@@ -86,6 +87,7 @@ def test_a_given_loss_against_dense_matrices_and_plain_sampling(loss, targets, f
     assert abs(report.noise_gap - gaps.mean()) < 3 * stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("loss", "factor"), [(None, 1), (optax.l2_loss, 0.5)])
 def test_columns_and_vectors_agree(loss, factor):
     params, y = init_mlp(4, 3, 1), normal(50)
@@ -100,6 +102,7 @@ def test_where_limits_both_the_noise_and_the_penalty():
     assert_close((report.noise_gap, report.penalty), (0.2, 0.2), 1e-4)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("loss", [None, optax.squared_error])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize("repeated", [False, True])
@@ -155,6 +158,7 @@ def test_bad_arguments(options, message):
         weight_noise(mlp, init_mlp(4, 2), X, **options)
 
 
+@pytest.mark.slow
 def test_a_saturated_classifier_never_fails_from_rounding():
     labels = np.arange(50) % 3
     x = jax.nn.one_hot(labels, 3) + 0.01 * normal(50, 3)

@@ -49,6 +49,7 @@ def test_a_concrete_bad_number_is_named(name, use):
             use(bad, W)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("name", "use"), USES)
 def test_a_traced_bad_number_spoils_only_its_own_lane(name, use, strict):
     both = jax.value_and_grad(lambda a, w: use(a, w).sum(), argnums=(0, 1))

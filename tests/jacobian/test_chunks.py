@@ -20,6 +20,7 @@ def force(monkeypatch, directions, examples):
     monkeypatch.setattr(Schedule, "of", lambda *_: Schedule(directions, examples, 0))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("model", [mlp, mixing])
 @pytest.mark.parametrize("sizes", [(7, 4), (3, 11), (2, 1)])
 def test_chunks_that_do_not_divide_evenly(model, sizes, float64, monkeypatch):

@@ -65,6 +65,7 @@ def assert_replicas_equal(stacked, expected):
     assert_close(first, expected, 1e-5)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
@@ -144,6 +145,7 @@ def on_one_device():
     return {name: jax.device_get(value_and_gradient(name, PARAMS, X, LABELS)) for name in PENALTIES}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", PENALTIES)
 def test_a_sharded_batch(name, on_one_device, shard_rows):
     actual = jax.jit(functools.partial(value_and_gradient, name))(
@@ -160,6 +162,7 @@ def test_a_sharded_batch_of_a_model_that_mixes(shard_rows):
     assert_close(norms, brute_force_norms(mixing, PARAMS, X))
 
 
+@pytest.mark.slow
 def test_chunks_of_a_sharded_batch_stay_on_their_devices(shard_rows, monkeypatch):
     monkeypatch.setattr(Schedule, "of", lambda *_: Schedule(3, 2, 0))
     network = nn.Sequential(

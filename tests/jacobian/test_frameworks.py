@@ -48,6 +48,7 @@ class Padded(nn.Module):
         return layer(batch["x"], seq_lengths=batch["lengths"])[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "inputs"),
     [
@@ -64,6 +65,7 @@ def test_linen_models(model, inputs):
     assert set(routes(model.apply, params, inputs)) <= {"gram", "formed"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("training", [False, True])
 def test_nnx_with_batch_norm(training):
     rngs, x = nnx.Rngs(0), normal(5, 3)
@@ -90,6 +92,7 @@ def test_an_unfiltered_equinox_model():
     assert routes(lambda m, x: jax.vmap(m)(x), model, x) == ["gram", "formed"] * 3
 
 
+@pytest.mark.slow
 def test_an_equinox_sequence_model():
     keys = jax.random.split(jax.random.key(0), 5)
     layers = (

@@ -78,6 +78,7 @@ MIXING = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", SEPARATE | MIXING)
 def test_small_programs(name, float64):
     model, w, x = (SEPARATE | MIXING)[name], normal(12, 12) / 3, normal(3, 2, 12)

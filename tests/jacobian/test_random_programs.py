@@ -118,11 +118,13 @@ def check_random_program(seed, rtol, monkeypatch):
     assert_exact(model, params, jax.tree.map(jnp.asarray, inputs), rtol)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_in_float64(seed, float64, monkeypatch):
     check_random_program(seed, 1e-10, monkeypatch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(100, 104))
 def test_in_float32(seed, monkeypatch):
     check_random_program(seed, 1e-4, monkeypatch)

@@ -32,6 +32,7 @@ def one_direction_at_a_time(monkeypatch):
     monkeypatch.setattr(schedule.Schedule, "of", lambda *_: schedule.Schedule(1, 2, 0))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("chunked", [False, True])
 @pytest.mark.parametrize("model", [mlp, mixing])
 def test_gauss_newton_traces(model, chunked, float64, monkeypatch):
@@ -59,6 +60,7 @@ def test_under_the_squared_error_it_is_the_jacobian_penalty(strict):
     assert_close(halved, expected / 2)
 
 
+@pytest.mark.slow
 def test_a_loss_on_sequences_is_summed_over_positions(float64):
     params, x, labels = init_mlp(4, 9, 3), normal(2, 5, 4), np.stack([LABELS, LABELS[::-1]])
     traces = jaxreg.gauss_newton_traces(mlp, params, x, labels, loss=cross_entropy)
@@ -104,6 +106,7 @@ def contrastive(logits, labels):
     return cross_entropy(logits @ logits.T, labels)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("model", "loss"),
     [(mlp, cross_entropy), (mlp, by_row_number), (mlp, contrastive), (mixing, cross_entropy)],
@@ -136,6 +139,7 @@ def test_targets_as_people_hold_them(function):
         function(mlp, params, x, LABELS[:4], loss=cross_entropy)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("model", [mlp, mixing])
 @pytest.mark.parametrize("name", ["jacobian", "input_jacobian", "gauss_newton"])
 def test_probes_give_unbiased_values_and_gradients(name, model):

@@ -139,6 +139,7 @@ GENERAL = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", FACTORED)
 def test_the_gram_route(name, float64, monkeypatch):
     insist_on("gram", monkeypatch)
@@ -147,6 +148,7 @@ def test_the_gram_route(name, float64, monkeypatch):
     assert routes(FACTORED[name], w, x) == ["gram"]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "name",
     [
@@ -164,6 +166,7 @@ def test_forming_from_the_factors(name, float64, monkeypatch):
     assert routes(FACTORED[name], w, x) == ["formed"]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", FORMED | GENERAL)
 def test_the_other_routes(name, float64):
     model, w, x = (FORMED | GENERAL)[name], normal(12, 12) / 3, normal(3, 2, 12)
@@ -216,6 +219,7 @@ def random_convolution(rng):
     return layer, image[lhs].tolist(), kernel[rhs].tolist()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("seed", range(12))
 def test_convolutions(seed, float64, monkeypatch):
     route = ["gram", "formed"][seed % 2]
@@ -258,6 +262,7 @@ CONVOLUTIONAL = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", CONVOLUTIONAL)
 def test_kernels_that_are_tied_or_changed(name, float64, monkeypatch):
     insist_on("gram", monkeypatch)

@@ -12,6 +12,7 @@ from tests.linear.support import TALL, WIDE, net_by_sklearn, positive, regressio
 from tests.support import assert_close
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [TALL, (15, 70)])
 def test_the_elastic_net(shape):
     (X, y), weights = regression(*shape), positive(shape[0])
@@ -22,6 +23,7 @@ def test_the_elastic_net(shape):
     assert_close(scaled.coef, linear.elastic_net(X, y, 0.1, 0.7, standardize=True).coef)
 
 
+@pytest.mark.slow
 def test_constraints():
     X, y = regression(*TALL)
     fit = linear.solve(X, y, jaxreg.box(-0.2, 0.5), fit_intercept=False)
@@ -61,6 +63,7 @@ def test_the_nuclear_norm_meets_its_optimality_condition():
     assert_close(np.sum(pull * fit.coef), 1.5 * np.linalg.norm(fit.coef, "nuc"), 1e-7)
 
 
+@pytest.mark.slow
 def test_logistic_regression_on_raw_measurements():
     (X, y), weights = load_breast_cancer(return_X_y=True), positive(569)
     peer = LogisticRegression(solver="newton-cholesky", tol=1e-12)
@@ -70,6 +73,7 @@ def test_logistic_regression_on_raw_measurements():
         assert_close((fit.coef, fit.intercept), (peer.coef_[0], peer.intercept_[0]), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::numba.NumbaPerformanceWarning")
 def test_sparse_logistic_regression_in_a_vmap():
     X, y = regression(100, 30)
@@ -83,6 +87,7 @@ def test_sparse_logistic_regression_in_a_vmap():
         assert_close(coef, peer.coef_[0], 2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["squared", "logistic"])
 @pytest.mark.parametrize(
     "penalty",

@@ -18,6 +18,7 @@ SOLVERS = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("shape", [TALL, (15, 70)])
 @pytest.mark.parametrize("name", SOLVERS)
 def test_every_input(float64, name, shape):
@@ -55,6 +56,7 @@ def test_the_smallest_solution_moves_with_wide_data(float64):
     assert_close(found, slope(lambda X: linear.ridge(X, y, 0).coef, X, direction), 1e-6)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "function",
     [

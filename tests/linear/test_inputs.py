@@ -70,6 +70,7 @@ def test_bad_input_is_named(solver):
         solver(X, y, 0.1, sample_weights=y)
 
 
+@pytest.mark.exhaustive
 @every_solver
 def test_under_jit_and_vmap_a_bad_lane_is_nan(solver, strict):
     inputs = (
@@ -84,6 +85,7 @@ def test_under_jit_and_vmap_a_bad_lane_is_nan(solver, strict):
     assert_close(fit.predict(X)[0], solver(X, y, 0.1).predict(X), 2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", [linear.ridge, linear.lasso])
 def test_a_bad_strength_spoils_only_its_own_point_and_gradient(solver):
     strengths = jnp.array([0.5, -1, 0.1])
@@ -94,6 +96,7 @@ def test_a_bad_strength_spoils_only_its_own_point_and_gradient(solver):
     assert_close(coef[::2], solver(X, y, [0.5, 0.1]).coef, 2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", [linear.ridge, linear.lasso])
 def test_dtypes(solver):
     fit = solver(jnp.asarray(X, jnp.bfloat16), y, 0.1)
@@ -126,6 +129,7 @@ def test_one_feature_and_one_row():
         linear.ridge(X, y, 1).predict(X.T)
 
 
+@pytest.mark.slow
 def test_in_a_sweep():
     def run(hyper, key, train, held):
         fit = linear.elastic_net(*train, hyper["strength"], hyper["ratio"])

@@ -25,6 +25,7 @@ def objective(X, y, fit):
     return losses + fit.strength * np.abs(fit.coef).sum(-1)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("shape", [TALL, WIDE, (30, 300)])
 @pytest.mark.parametrize("l1_ratio", [1, 0.5, 0.01])
 def test_equals_scikit_learn(shape, l1_ratio):
@@ -37,6 +38,7 @@ def test_equals_scikit_learn(shape, l1_ratio):
         assert point.gap <= 1e-8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(100, 30), (400, 300), (40, 600), (280, 2100)])
 def test_whole_paths_are_right_however_the_columns_correlate(shape):
     for correlation in (0, 0.9, 0.9999)[: 2 if shape[1] > 1000 else 3]:
@@ -69,6 +71,7 @@ def test_the_gap_bounds_the_distance_from_the_optimum():
     assert excess.max() > 1e-8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [TALL, WIDE])
 def test_degenerate_columns_and_targets(shape):
     X, y = regression(*shape)
@@ -111,6 +114,7 @@ def test_penalty_weights(shape):
     assert_close(path.coef[50, 2:], net_by_sklearn(rest @ X[:, 2:], rest @ y, path.strength[50])[0])
 
 
+@pytest.mark.slow
 def test_a_fit_that_falls_short_says_so():
     X, y = regression(*TALL)
     with pytest.warns(linear.ConvergenceWarning, match="1 of 2 fits"):
@@ -122,6 +126,7 @@ def test_a_fit_that_falls_short_says_so():
         assert not linear.lasso(powers, y, 1e-12).converged
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(400, 300), (40, 600)])
 def test_float32_has_about_four_digits(shape):
     X, y = regression(*shape)
@@ -131,6 +136,7 @@ def test_float32_has_about_four_digits(shape):
     assert_close(path.coef, linear.lasso(X, y, strengths).coef, 2e-4)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("shape", "folds"), [((43, 8), 5), ((43, 8), 43), ((23, 70), 4)])
 def test_cross_validation_equals_scikit_learn(shape, folds):
     (X, y), weights, strengths = regression(*shape), positive(shape[0]), [2, 0.5, 0.1, 0.02]
@@ -146,6 +152,7 @@ def test_cross_validation_equals_scikit_learn(shape, folds):
     assert_close(found.path.coef[2], net_by_sklearn(X, y, 0.1, 0.8, weights)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fit_intercept", [True, False])
 def test_a_fold_learns_nothing_from_its_held_out_rows(fit_intercept):
     (X, y), labels = regression(*TALL, targets=2), np.tile(list("abcd"), 10)
@@ -168,6 +175,7 @@ def test_the_one_standard_error_rule():
     assert "stderr" in str(found)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [TALL, WIDE])
 def test_the_budget_form(shape):
     (X, y), strengths = regression(*shape, targets=2), np.array([0.5, 0.1, 1e-3])
@@ -188,6 +196,7 @@ def test_the_budget_form(shape):
     assert np.abs(ends.coef[2]).sum() <= 1.1 * budgets[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("atoms", [20, 150])
 def test_sparse_coding_equals_scikit_learn(atoms):
     rng = np.random.default_rng(0)
@@ -200,6 +209,7 @@ def test_sparse_coding_equals_scikit_learn(atoms):
         linear.sparse_code(dictionary, signals.T, 0.3)
 
 
+@pytest.mark.slow
 def test_more_features_in_use_than_there_are_rows():
     X, y = regression(40, 10)
     wide, truth = linear.lasso(np.tile(X, 70), y, 0.01), linear.lasso(X, y, 0.01)
@@ -209,6 +219,7 @@ def test_more_features_in_use_than_there_are_rows():
     assert_close(free.predict(np.tile(X, 70)), linear.ridge(X, y, 0).predict(X))
 
 
+@pytest.mark.slow
 def test_memory_is_of_the_order_of_the_data():
     for shape in [(50_000, 700), (300, 50_000)]:
         X, y = jax.ShapeDtypeStruct(shape, np.float32), jax.ShapeDtypeStruct(shape[:1], np.float32)

@@ -96,6 +96,7 @@ def test_machine_learning_foundations():
     }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["Norris", "Pontius", "Filip", "Wampler3", "Wampler5"])
 @pytest.mark.parametrize("copies", [1, 1000])
 def test_nist(name, copies):
@@ -112,6 +113,7 @@ def test_nist(name, copies):
     np.testing.assert_allclose(found, [certified] * len(found), 1e-6)
 
 
+@pytest.mark.slow
 def test_riboflavin():
     data = np.load(path("riboflavin/riboflavin.npz"))
     X, y = data["X"], data["y"]
@@ -121,6 +123,7 @@ def test_riboflavin():
     assert sorted(data["genes"][fit.coef[2] != 0]) == expected("riboflavin")["glmnet_lasso_support"]
 
 
+@pytest.mark.slow
 def test_glmnet():
     table, published = pd.read_csv(path("glmnet/quickstart.csv")), expected("glmnet")
     y, X = table.pop("y").to_numpy(), table.to_numpy()

@@ -41,6 +41,7 @@ def test_equals_scikit_learn(shape):
     assert_close(fit.predict(X[0]), fit.predict(X)[:, 0], 1e-12)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("fit_intercept", [True, False])
 def test_a_path_keeps_its_order_and_0_is_the_smallest_solution(shape, fit_intercept):
@@ -64,6 +65,7 @@ def test_penalty_weights_and_standardizing(shape):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(50, 30), (12, 30)])
 def test_columns_of_wildly_different_scales(shape):
     X, y = regression(*shape)
@@ -79,6 +81,7 @@ def test_a_large_offset_costs_no_digits():
     assert_close(linear.ridge(X + 2.0**40, y, 1e-3).coef, ridge_by_lstsq(X, y, 1e-3)[0], 1e-9)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("shape", [*SHAPES, (3, 4)])
 @pytest.mark.parametrize("is_weighted", [False, True])
 def test_leave_one_out_equals_refits(shape, is_weighted):
@@ -90,6 +93,7 @@ def test_leave_one_out_equals_refits(shape, is_weighted):
     assert_close(loo.error, np.average(loo.residuals**2, 1, weights), 1e-12)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("shape", [TALL, WIDE, (200, 60)])
 def test_leave_one_out_with_lone_idle_and_repeated_rows(shape):
     (X, y), weights = regression(*shape, targets=2), positive(shape[0])
@@ -101,6 +105,7 @@ def test_leave_one_out_with_lone_idle_and_repeated_rows(shape):
         )
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("shape", SHAPES)
 def test_leverage_degrees_and_gcv_follow_the_hat_matrix(shape):
     (X, y), rows = regression(*shape), shape[0]
@@ -126,6 +131,7 @@ def test_the_best_strength_is_that_of_scikit_learn():
     assert "gcv" in str(loo)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("shape", SHAPES)
 def test_budgets_and_strengths_map_to_each_other(shape):
     (X, y), strengths = regression(*shape, targets=2), np.array([1e-3, 0.5, 1e6])

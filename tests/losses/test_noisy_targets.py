@@ -50,6 +50,7 @@ def test_a_bad_traced_rate_or_label_makes_the_loss_nan():
         jax.grad(loss, 1)(jnp.array([0, 1]), 0.5)
 
 
+@pytest.mark.slow
 def test_sharded_batches(shard_rows):
     x, y = normal(8, 3), jnp.arange(8) % 3
     assert_equal(jaxreg.label_noise(0, shard_rows(y), 0.5, 3), jaxreg.label_noise(0, y, 0.5, 3))

@@ -36,6 +36,7 @@ def dense(logits, labels, smoothing, weights, spread):
     return losses.sum() / (weights[labels].sum() if hard else losses.size)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("spread", ["all", "others"])
 @pytest.mark.parametrize("soft", [False, True])
 @pytest.mark.parametrize("shape", [(5,), (4, 4), (2, 3, 7), (40, 1000), (2, 32, 32_003)])
@@ -56,6 +57,7 @@ def test_values_and_all_gradients_equal_the_dense_formula(shape, soft, spread, f
     assert_close(found, expected, 1e-9)
 
 
+@pytest.mark.slow
 def test_second_derivatives_in_both_modes(float64):
     check_grads(lambda x, s: loss(x, [0, -1, 2], s, ignore_index=-1), (normal(3, 4), 0.2), 2)
 

@@ -80,6 +80,7 @@ def test_a_rate_is_never_trained_or_penalized():
     assert state["layers"][2]["rate"][...] == 0.5
 
 
+@pytest.mark.slow
 def test_functional_turns_on_dropout_alone_and_leaves_the_model_be():
     model = network(0.5)
     model(X)

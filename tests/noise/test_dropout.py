@@ -25,8 +25,8 @@ def test_the_rate_is_resolved_to_a_ten_millionth():
     source = stream(0, "test")
     uniform = np.asarray(jax.random.bits(sampler(source), (50,), "uint32")) / 2**32
     for i, u in enumerate(uniform):
-        assert occurs(source, (50,), u + 1e-7)[i]
-        assert not occurs(source, (50,), u - 1e-7)[i]
+        assert occurs(sampler(source), (50,), u + 1e-7)[i]
+        assert not occurs(sampler(source), (50,), u - 1e-7)[i]
 
 
 def test_gaussian_dropout_has_the_moments_of_dropout_and_a_gradient_in_its_rate():
@@ -96,6 +96,7 @@ def test_leaves_rows_keys_and_other_noise_are_independent():
     assert_independent(tree["a"], tree["b"], *tree["rows"], jaxreg.dropout(1, ONES, 0.5), *others)
 
 
+@pytest.mark.exhaustive
 @BOTH
 @pytest.mark.parametrize("axes", [(), 0, 1])
 def test_values_do_not_depend_on_the_sharding(drop, axes, shard_rows):

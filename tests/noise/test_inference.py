@@ -82,6 +82,7 @@ def test_a_model_without_dropout_is_refused():
         jaxreg.monte_carlo_dropout(lambda w, x, key: x @ w, W, X, key=0)
 
 
+@pytest.mark.slow
 def test_chunks_and_sharding_do_not_change_the_result(monkeypatch, shard_rows):
     expected = jaxreg.monte_carlo_dropout(linear, W, X, key=0, samples=37)
     assert_close(jaxreg.monte_carlo_dropout(linear, W, shard_rows(X), key=0, samples=37), expected)
@@ -102,6 +103,7 @@ def test_rates_sweep_and_the_mean_has_a_gradient():
     assert_close(gradients, np.broadcast_to(X.sum(0)[:, None], (2, 4, 3)), 0.02)
 
 
+@pytest.mark.slow
 def test_memory_grows_with_neither_samples_nor_rows(on_cpu):
     def model(params, x, key):
         return mlp(params, jaxreg.dropout(key, x, 0.5))

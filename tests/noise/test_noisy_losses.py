@@ -28,6 +28,7 @@ def assert_same_mean(a, b):
     assert (abs(a.mean(0) - b.mean(0)) <= 4 * stderr + 1e-6).all()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("options", OPTIONS)
 def test_every_option_keeps_the_closed_form_of_a_linear_model(options):
     def loss(w, batch, key):
@@ -64,6 +65,7 @@ def sequence(params, x):
     return mlp(params, jnp.stack([x, -2 * x], 1)).sum(1)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("model", [mlp, tied, sequence])
 def test_own_noise_has_the_expected_loss_and_gradient_of_shared_noise(model):
     def loss(params, batch, key):
@@ -94,6 +96,7 @@ def test_own_noise_on_a_sharded_batch(shard_rows):
     assert_close(sharded, both(init_mlp(3, 4, 2), (X, Y), 0))
 
 
+@pytest.mark.slow
 def test_layerwise_noise_moves_one_layer_with_the_variance_of_all():
     def variances(params, batch, key):
         return jnp.array([[layer["kernel"].var(), layer["bias"].var()] for layer in params])
@@ -116,6 +119,7 @@ def test_each_draw_gives_the_inner_loss_its_own_key(options):
     assert over_keys(lambda key: noisy(0.0, jnp.ones(400), key), 200).std() < 0.12
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("options", OPTIONS[:3])
 def test_fit_still_matches_a_column_with_a_vector(options):
     loss = jaxreg.with_weight_noise(squared_loss, 0.01, **options)

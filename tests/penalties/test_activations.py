@@ -55,6 +55,7 @@ def test_kl_sparsity_refuses_activations_that_are_not_shares():
     assert np.isnan(value) and np.isnan(gradient).all()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("signed", [True, False])
 @pytest.mark.parametrize("width", [7, 300])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])

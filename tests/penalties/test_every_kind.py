@@ -39,6 +39,7 @@ def assert_minimal(kinds, trials):
         assert summed((v - w) ** 2 / (2 * step)) + value(v) <= least * (1 + 1e-5) + 1e-9
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", KINDS)
 def test_the_prox_is_the_brute_force_minimum(name):
     assert_minimal([KINDS[name]], 100)
@@ -47,6 +48,7 @@ def test_the_prox_is_the_brute_force_minimum(name):
 SUMMANDS = {name: KINDS[name] for name in KINDS.keys() - {"l1", "l2", "top_k_per_leaf"}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", ["l2_toward", "weighted_l1", "non_negative"])
 def test_these_have_an_exact_prox_beside_the_others(first):
     kinds = SUMMANDS | {"non_negative": NON_NEGATIVE}
@@ -82,6 +84,7 @@ def test_the_value_is_its_formula(name):
     assert np.isfinite(make(A).value(w))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", KINDS)
 def test_vmap_equals_the_loop_and_a_bad_lane_is_nan(name, strict):
     step, numbers = steps_for(name, W), [0.0, 0.3, 1.0]
@@ -100,6 +103,7 @@ def test_vmap_equals_the_loop_and_a_bad_lane_is_nan(name, strict):
         KINDS[name].make(-0.5)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", KINDS)
 def test_the_gradients_of_the_prox_match_finite_differences(name, float64):
     w, weights = normal(4, 2) * jnp.array([[2.0], [1.0], [0.1], [4.0]]), normal(4, 2, seed=1)
@@ -113,6 +117,7 @@ def test_the_gradients_of_the_prox_match_finite_differences(name, float64):
     assert_close((gradients[0] + gradients[3]) / 2, (values[:3] - values[3:]) / 2e-6, 1e-6, 1e-8)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", KINDS)
 def test_zeros_give_finite_values_and_gradients(name):
     def outcome(a, w):
@@ -125,6 +130,7 @@ def test_zeros_give_finite_values_and_gradients(name):
         assert all(np.isfinite(x).all() for x in jax.tree.leaves(both(a, w)))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", KINDS)
 def test_a_nan_weight_is_never_hidden(name):
     w, penalty = 1e-3 * abs(normal(20_011, 2)).at[1, 1].set(jnp.nan), KINDS[name].make(A)
@@ -133,6 +139,7 @@ def test_a_nan_weight_is_never_hidden(name):
     assert np.isnan(penalty.prox(w, steps_for(name, w))[1, 1])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", KINDS)
 def test_data_as_people_hold_it(name, strict):
     penalty, w = KINDS[name].make(A), jnp.round(8 * W) / 4
@@ -146,6 +153,7 @@ def test_data_as_people_hold_it(name, strict):
     assert np.isfinite(penalty.value(result))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", KINDS)
 def test_sharding_is_kept_and_changes_nothing(name, shard_rows):
     penalty, step = KINDS[name].make(A), steps_for(name, W)
@@ -158,6 +166,7 @@ def test_sharding_is_kept_and_changes_nothing(name, shard_rows):
     assert penalty.value(result) == pytest.approx(float(penalty.value(expected)), rel=1e-5)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", sorted(KINDS.keys() - {"l1_ball", "l2_ball", "top_k"}))
 def test_leaves_do_not_affect_each_other(name):
     params = [normal(4, 2, seed=i) * (i + 1) for i in range(3)] + [normal(3, 2)]

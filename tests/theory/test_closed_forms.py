@@ -9,6 +9,7 @@ from tests.linear.support import regression
 from tests.support import assert_close
 
 
+@pytest.mark.slow
 def test_l2_and_l1_solutions_equal_the_solvers():
     X, minimum = regression(30, 5)[0], np.array([2, -0.3, 0.05, 1, -4])
     path = linear.ridge(X, X @ minimum, [0, 0.5], fit_intercept=False)

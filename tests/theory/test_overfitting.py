@@ -7,6 +7,7 @@ from numpy.polynomial import legendre
 from jaxreg import theory
 
 
+@pytest.mark.slow
 def test_the_figures_of_learning_from_data():
     found = theory.overfitting(130, [0, 1, 2], 20, key=0, repeats=8000)
     # Both they and ours are estimates.
@@ -29,6 +30,7 @@ def test_equals_a_plain_simulation():
         assert abs(ours[0, 0].mean() - theirs.mean()) < 4 * theirs.std() * (2 / 2000) ** 0.5
 
 
+@pytest.mark.slow
 def test_causes_and_remedies():
     assert np.all(np.diff(theory.overfitting([20, 40, 80], 1, 20, key=0).median) < 0)
     assert np.all(np.diff(theory.overfitting(40, [0, 1, 2], 20, key=0).median) > 0)

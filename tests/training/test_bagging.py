@@ -47,6 +47,7 @@ def test_samples_are_drawn_uniformly_with_replacement():
     assert_close((counts == 0).mean(), (1 - 1 / 20) ** 20, 0.02)
 
 
+@pytest.mark.slow
 def test_members_depend_on_neither_their_number_nor_chunks_nor_the_datas_form():
     expected = bag(5, batch_size=8)
     held = pd.DataFrame(np.asarray(X)), np.asarray(Y)[:, None].tolist()

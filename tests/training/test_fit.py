@@ -63,6 +63,7 @@ def test_the_loss_gets_a_new_key_at_each_step():
     assert losses(jax.random.PRNGKey(1)) == losses(1)
 
 
+@pytest.mark.slow
 def test_going_on_from_a_stored_state_equals_one_run():
     optimizer = optax.chain(
         jaxreg.add_gradient_noise(0.01, key=0), jaxreg.prox_adam(0.05, jaxreg.l1(0.01))
@@ -191,6 +192,7 @@ def nnx_model():
     return state, lambda state, x: nnx.merge(graph, state)(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [equinox_model, linen_model, nnx_model])
 def test_whole_models_train_and_their_other_leaves_stay(build):
     params, apply_fn = build()

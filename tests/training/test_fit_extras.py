@@ -114,6 +114,7 @@ def equinox():
     return loss, (model, state), lambda pair: pair[1].get(pair[0].batch_state_index)[0]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("build", [linen, with_nnx, equinox])
 def test_running_statistics_follow_the_batches_and_escape_the_optimizer(build):
     loss, params, running_mean = build()

@@ -40,6 +40,7 @@ def test_the_table_has_every_transform():
     assert set(LINKS) == {name for name in jaxreg.transforms.__all__ if name.islower()}
 
 
+@pytest.mark.exhaustive
 @every_link
 def test_it_acts_in_a_chain_and_its_state_maps_like_params(name):
     assert isinstance(LINKS[name](None), optax.GradientTransformationExtraArgs)
@@ -49,6 +50,7 @@ def test_it_acts_in_a_chain_and_its_state_maps_like_params(name):
     assert_equal(optax.tree_map_params(build(name), lambda x, _: x, state, PARAMS), state)
 
 
+@pytest.mark.exhaustive
 @every_link
 def test_vmap_over_each_number_equals_the_loop_with_one_trace(name):
     base = jnp.array(numbers_of(name))
@@ -62,6 +64,7 @@ def test_vmap_over_each_number_equals_the_loop_with_one_trace(name):
     assert (kernels[1:] != kernels[0]).any((1, 2)).all()
 
 
+@pytest.mark.exhaustive
 @every_link
 def test_the_gradient_of_each_number_matches_finite_differences(name, float64):
     wide, base = optax.tree.cast((PARAMS, (X, Y)), jnp.float64), np.array(numbers_of(name))
@@ -83,6 +86,7 @@ def kernels(path, leaf):
     return leaf.ndim == 2
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("factory", "args", "kwargs"),
     [
@@ -103,6 +107,7 @@ def test_inject_hyperparams_takes_no_function_for_a_schedule(factory, args, kwar
     assert_close(advance(injected)[0], advance(factory(*args, **kwargs))[0])
 
 
+@pytest.mark.exhaustive
 @every_link
 def test_four_micro_batches_equal_one_batch(name):
     link, whole = LINKS[name](jaxreg.weights), build(name)
@@ -122,6 +127,7 @@ def test_four_micro_batches_equal_one_batch(name):
         assert_close(params, advance(whole, steps=steps)[0])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", MODEL_FREE)
 def test_masked_and_partition_show_it_only_their_leaves(name):
     link, gradients = LINKS[name](None), gradient(PARAMS, (X, Y))
@@ -185,6 +191,7 @@ def test_nnx_optimizer_sees_the_same_leaves_in_init_and_update(name):
     assert_close(nnx.to_pure_dict(nnx.state(model)), expected)
 
 
+@pytest.mark.exhaustive
 @every_link
 def test_equinox_with_the_whole_model_as_params(name):
     model = eqx.nn.MLP(4, 2, 3, 1, key=jax.random.key(0))
@@ -199,6 +206,7 @@ def test_equinox_with_the_whole_model_as_params(name):
     assert_close(eqx.filter(model, eqx.is_array), expected)
 
 
+@pytest.mark.exhaustive
 @every_link
 def test_bfloat16_keeps_its_dtype_and_follows_float32(name, strict):
     narrow, *batch = optax.tree.cast((PARAMS, X, Y), jnp.bfloat16)
@@ -209,6 +217,7 @@ def test_bfloat16_keeps_its_dtype_and_follows_float32(name, strict):
     assert_close(params, advance(build(name))[0], 0, 3 * 2**-7)
 
 
+@pytest.mark.exhaustive
 @every_link
 def test_sharded_parameters_stay_sharded_and_change_nothing(name, shard_rows):
     link = LINKS[name](jaxreg.weights)

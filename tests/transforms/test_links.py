@@ -10,6 +10,7 @@ from tests.support import assert_close, brute_force_norms, mlp
 from tests.transforms.links import PARAMS, X, Y
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("link", "penalty"),
     [

@@ -29,6 +29,7 @@ def trained(optimizer):
     return descend(optimizer, loss, normal(4, 3), STEPS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_group_lasso_reaches_skglms_solution(name):
     skglm = pytest.importorskip("skglm")
@@ -116,6 +117,7 @@ def test_rounding_never_leaves_a_box(dtype):
         assert (moved.min(), moved.max()) == (-0.25, 0.125)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "penalty",
     [

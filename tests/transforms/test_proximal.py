@@ -27,6 +27,7 @@ def mlp_loss(params):
     return squared_loss(params, BATCH)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("l1_ratio", [1.0, 0.5])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_reaches_scikit_learns_solution_on_diabetes(name, l1_ratio):
@@ -61,6 +62,7 @@ def test_momentum_uses_its_true_gain_from_the_first_step():
     assert w.tolist() == pytest.approx([0, 0.1 * 0.5 * (1 + 1.9 + 2.71)])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "peer"),
     [
@@ -106,6 +108,7 @@ def test_a_network_trains_under_a_zero_head(name):
     assert mlp_loss(trained) < 0.2 * mlp_loss(params)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_the_gradient_through_training_matches_finite_differences(name, float64):
     def outcome(strength):
@@ -190,6 +193,7 @@ def test_an_optimizer_that_is_built_anew_compiles_nothing(caplog):
     assert not caplog.records
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["weighted_l1", "group_lasso", "nuclear_norm", "l1_ball"])
 def test_many_leaves_step_as_they_do_in_small_trees(kind):
     """Past 64 leaves, those of one type are stepped as a stack."""
@@ -213,6 +217,7 @@ def test_many_leaves_step_as_they_do_in_small_trees(kind):
     assert_close([{name: tree[name] for name in some} for tree in whole], part)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", ["group_lasso", "min_max_norm", "l1_ball", "top_k"])
 def test_each_device_of_a_shard_map_can_train_its_own_model(kind):
     def train(params):

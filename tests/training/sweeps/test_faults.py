@@ -53,6 +53,7 @@ def chunks_run(monkeypatch):
     return counted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("write", "halves", "left"), [(3, False, 4), (14, True, 2)])
 def test_a_kill_in_the_middle_of_a_write_loses_one_chunk(write, halves, left, tmp_path, chunks_run):
     with launch(checkpoint=str(tmp_path), chunk_size=2, die_in_write=write) as process:
@@ -168,6 +169,7 @@ def test_a_folder_in_format_1_opens(tmp_path):
     assert results.outputs["z"].tolist() == [3, 7]
 
 
+@pytest.mark.slow
 def test_two_processes_of_two_devices_share_a_sweep_and_its_folder(tmp_path):
     expected = [search(halves).mean("error")[1:] for halves in (False, True)]
     for _ in ("run", "resume"):

@@ -9,6 +9,7 @@ from tests.support import assert_close
 from tests.training.sweeps.problem import DATA, GRID, error, resume, search
 
 
+@pytest.mark.slow
 def test_survivors_go_on_exactly_and_are_the_best_of_each_rung():
     results, alive = search(halves=True), np.arange(11)
     for steps, kept in (2, 4), (6, 2), (18, 0):
@@ -48,6 +49,7 @@ def test_a_finalist_that_diverges_gives_way_to_an_earlier_rung():
     assert results.steps[1] == 13 and results.best("loss").index == 2
 
 
+@pytest.mark.slow
 def test_with_folds_repeats_static_settings_and_validation():
     def run(hyper, key, state, steps, train, val):
         def loss(w, batch, key=None):

@@ -31,6 +31,7 @@ def sort(hyper, key, x):
     return jnp.sort(hyper * x)[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("halves", [False, True])
 def test_results_depend_on_neither_chunks_nor_devices(halves, chunks):
     first, second = jax.devices("cpu")

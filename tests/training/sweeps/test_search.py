@@ -113,6 +113,7 @@ def test_the_one_standard_error_rule_and_the_refit():
         jaxreg.sweep(ridge, {"alpha": ALPHAS}, key=0, args=folds[0]).best("error", simplest="alpha")
 
 
+@pytest.mark.slow
 def test_fits_on_folds_equal_the_loop_and_one_diverged_fold_spoils_its_configuration():
     def run(hyper, key, train, val):
         options = {"validation": val, "metric_fn": error, "batch_size": 3, "patience": 2}
@@ -127,6 +128,7 @@ def test_fits_on_folds_equal_the_loop_and_one_diverged_fold_spoils_its_configura
     assert "best_metric_stderr" in str(results)
 
 
+@pytest.mark.slow
 def test_a_sweep_with_everything_may_be_differentiated_through_a_closure():
     def total(scale):
         def run(hyper, key, *sets):

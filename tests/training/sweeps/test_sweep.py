@@ -98,6 +98,7 @@ def test_a_bad_strength_spoils_only_its_configuration():
     assert results.diverged.tolist() == [True, False]
 
 
+@pytest.mark.slow
 def test_run_may_return_the_fit_result_of_an_equinox_model():
     def loss(model, batch, key=None):
         return jnp.mean((jax.vmap(model)(batch[0]) - batch[1]) ** 2)
