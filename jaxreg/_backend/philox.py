@@ -25,7 +25,7 @@ def sampler(source: Stream) -> jax.Array:
     return jax.random.wrap_key_data(source, impl=_GENERATOR)
 
 
-def block(key: Sequence[jax.Array], counter: Sequence[jax.Array]) -> list[jax.Array]:
+def block(key: jax.Array, counter: Sequence[Any]) -> list[jax.Array]:
     """Four random words, from a key of two words and a counter of four."""
     (first, second), (a, b, c, d) = key, counter
     for _ in range(10):
