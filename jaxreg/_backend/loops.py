@@ -12,8 +12,8 @@ from jaxreg._core.types import PyTree
 
 type Steps = Callable[[int, jax.Array | None], tuple[PyTree, PyTree]]
 
-# A GPU can compare each key with seven trials in the time that it takes to read it.
-_BITS_AT_ONCE = 3
+# The bits that one pass settles. Each takes twice the comparisons, which are cheaper than reading.
+_CPU_BITS, _GPU_BITS = 2, 3
 
 
 def full_or_short(run: Steps, full: int, short: int, is_short: jax.Array) -> tuple[PyTree, PyTree]:
@@ -52,11 +52,12 @@ def bisect_rows(
         return bit, low, many
 
     state = jnp.asarray(bits, keys.dtype), jnp.full_like(many, low, keys.dtype), many
+    width = _CPU_BITS if is_cpu() else _GPU_BITS
+    rounds, odd = divmod(bits, width)
+    # The odd bits go first, so that no trial can overflow.
+    state = raised(state, odd) if odd else state
     if is_cpu():
         return jax.lax.while_loop(
-            lambda state: (state[0] > 0) & jnp.any(state[2] > k), lambda x: raised(x, 1), state
+            lambda x: (x[0] > 0) & jnp.any(x[2] > k), lambda x: raised(x, width), state
         )[1:]
-    # The odd bits go first, so that no trial can overflow.
-    rounds, odd = divmod(bits, _BITS_AT_ONCE)
-    state = raised(state, odd) if odd else state
-    return jax.lax.fori_loop(0, rounds, lambda _, x: raised(x, _BITS_AT_ONCE), state)[1:]
+    return jax.lax.fori_loop(0, rounds, lambda _, x: raised(x, width), state)[1:]
