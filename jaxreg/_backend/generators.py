@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
-from jaxreg._backend import philox
 from jaxreg._backend.platform import by_platform
 from jaxreg._core.keys import Stream, sampler
 
@@ -16,18 +17,18 @@ def draw_each(
 ) -> list[jax.Array]:
     """`draw(key, array)` for each array of `like`, with a key from that array's stream.
 
-    An NVIDIA GPU is limited here by integer arithmetic, of which Philox needs the least. Its draws
-    therefore differ from those of other devices.
+    An NVIDIA GPU is limited here by integer arithmetic, of which Philox needs less than the
+    four-word Threefry. Its draws therefore differ from those of other devices.
     """
 
     def by_threefry() -> list[jax.Array]:
         return list(map(draw, map(sampler, sources), like))
 
     def by_philox() -> list[jax.Array]:
-        return [
-            draw(philox.sampler(source) if x.size <= philox.MOST_ELEMENTS else sampler(source), x)
-            for source, x in zip(sources, like, strict=True)
-        ]
+        # Hashed, because Philox has a key of two words and streams may differ in any of four.
+        words = jax.vmap(lambda x: jax.random.bits(sampler(x), (2,), np.uint32))(jnp.stack(sources))
+        keys = jax.random.wrap_key_data(jax.lax.optimization_barrier(words), impl="philox4x32")
+        return [draw(keys[i], array) for i, array in enumerate(like)]
 
     # The CPU back end would draw again in every kernel that reads the noise: three times for Adam.
     return by_platform(

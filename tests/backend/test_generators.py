@@ -7,7 +7,6 @@ import pytest
 from scipy import stats
 
 import jaxreg
-from jaxreg._backend import philox
 from tests.support import assert_equal, assert_independent
 
 pytestmark = pytest.mark.usefixtures("gpu_code")
@@ -34,16 +33,6 @@ def test_dropout_drops_its_rate():
 def test_a_leafs_noise_depends_on_neither_other_leaves_nor_sharding(shard_rows):
     alone = jaxreg.perturb(0, {"b": np.zeros(40_000, np.float32)}, 1.0)["b"]
     assert_equal(jaxreg.perturb(0, jax.tree.map(shard_rows, ZEROS), 1.0)["b"], alone)
-
-
-def test_a_philox_block_is_the_one_that_jax_computes():
-    key = jax.random.key(3, impl="philox4x32")
-    words = philox.block(jax.random.key_data(key), np.array([0, 0, 0, 77], np.uint32))
-    assert_equal(jnp.stack(words[:2]), jax.random.key_data(jax.random.fold_in(key, 77)))
-
-
-def test_neighbours_that_share_a_block_are_independent():
-    assert_independent(*jaxreg.perturb(0, jnp.zeros((20_000, 8)), 1.0).T)
 
 
 def test_noise_in_float64(float64):
