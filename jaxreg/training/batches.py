@@ -16,7 +16,7 @@ from jaxreg._core.types import PyTree
 
 # Two neighbours stay neighbours through one round with probability 1/2.
 _ROUNDS = 20
-_MOST_ROWS = 2**17
+_MOST_WORDS = 2**17
 
 
 class Position(NamedTuple):
@@ -36,7 +36,8 @@ class Batches:
 
     def steps_at_once(self, steps: int) -> int:
         """For how many of `steps` steps to choose the rows at a time. It divides them."""
-        most = steps if self.size == self.examples else min(steps, _MOST_ROWS // self.size)
+        words = max(self.size, 6 * _ROUNDS)  # A step's rows, or the random words behind them.
+        most = steps if self.size == self.examples else min(steps, _MOST_WORDS // words)
         return next((n for n in range(most, 1, -1) if steps % n == 0), 1)
 
     def after(self, at: Position, steps: int | jax.Array) -> Position:

@@ -56,5 +56,5 @@ def test_choosing_rows_for_fewer_steps_at_once_changes_nothing(most_rows, monkey
         return jaxreg.fit(loss, 0.0, optax.sgd(0.1), data, key=3, steps=13, **options)
 
     expected = fitted()
-    monkeypatch.setattr("jaxreg.training.batches._MOST_ROWS", most_rows)
+    monkeypatch.setattr("jaxreg.training.batches._MOST_WORDS", 40 * most_rows)
     assert_close(fitted(), expected)

@@ -10,6 +10,8 @@ from jaxreg._backend.memory import chunk_elements, free_bytes
 from jaxreg._backend.platform import default_device, is_cpu
 from jaxreg._core.compiled import Packed
 from jaxreg._core.display import with_prefix
+from jaxreg._core.dtypes import is_float
+from jaxreg._core.program import Program
 from jaxreg._core.types import PyTree
 from jaxreg.training.sweeps.devices import agreed
 from jaxreg.training.sweeps.kernel import Kernel, Shared
@@ -44,8 +46,15 @@ def in_bytes(size: int) -> str:
 
 def likely_lanes(kernel: Kernel, shared: Shared) -> int:
     """A CPU is quickest on lanes that fit its cache, unless reading their data costs more."""
-    values = max(sum(x.size for op, _ in p.all_ops() for x in op.outputs) for p in kernel.programs)
+    values = max(map(_elements, kernel.programs))
     return max(max(chunk_elements(), 4 * size_of(shared)) // max(values, 1), 1)
+
+
+def _elements(program: Program) -> int:
+    """What a lane holds. Integer work, such as the shuffle in `fit`, is not summed, as it fuses."""
+    values = [x for op, _ in program.all_ops() for x in op.outputs]
+    floats = sum(x.size for x in values if is_float(x.aval))
+    return max([floats, *(x.size for x in values)])
 
 
 def compile_chunk(

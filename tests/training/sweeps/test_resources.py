@@ -49,6 +49,17 @@ def test_results_depend_on_neither_chunks_nor_devices(halves, chunks):
     assert chunks[-1].executable.output_shardings[0].device_set == {first, second}
 
 
+def test_the_number_of_steps_does_not_narrow_a_chunk(chunks):
+    def run(rate, key, data):
+        found = jaxreg.fit(
+            error, jnp.zeros(3), optax.sgd(rate), data, key=key, steps=5000, batch_size=20
+        )
+        return error(found.params, data)
+
+    jaxreg.sweep(run, np.linspace(0, 0.1, 32), key=0, args=(DATA,), devices=jax.devices()[:1])
+    assert chunks[0].rows == 32
+
+
 def test_ten_thousand_configurations_run_within_a_limit(chunks):
     values, x = np.arange(10_000.0), np.linspace(0, 1, 1000)
     results = jaxreg.sweep(sort, values, key=0, args=(x,), memory_limit=2e5)
