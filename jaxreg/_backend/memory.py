@@ -19,6 +19,8 @@ _UNKNOWN_BYTES, _ASSUMED_BYTES = 8 * 2**30, 60 * 2**30
 _CPU_CHUNK_ELEMENTS = 12 * 2**20
 # An accelerator has room for this many chunks. The Jacobian of a large model may take up to eight.
 _HEADROOM = 16
+# Under the H100 model, a training step of this many numbers takes as long as its launches do.
+_LAUNCH_BOUND_ELEMENTS = 2**26
 
 
 class PackLimits(NamedTuple):
@@ -48,6 +50,11 @@ def chunk_elements() -> int:
     device = default_device()
     capacity = _ASSUMED_BYTES if device.platform == "cpu" else _capacity(device)
     return 2 ** round(math.log2(capacity / (4 * _HEADROOM)))
+
+
+def launch_bound_elements() -> int:
+    """How many numbers a step may compute before more of them make it much slower."""
+    return 0 if is_cpu() else _LAUNCH_BOUND_ELEMENTS
 
 
 def free_bytes(devices: Sequence[jax.Device]) -> int:

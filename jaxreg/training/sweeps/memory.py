@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxreg._backend.memory import chunk_elements, free_bytes
+from jaxreg._backend.memory import chunk_elements, free_bytes, launch_bound_elements
 from jaxreg._backend.platform import default_device, is_cpu
 from jaxreg._core.compiled import Packed
 from jaxreg._core.display import with_prefix
@@ -46,8 +46,17 @@ def in_bytes(size: int) -> str:
 
 def likely_lanes(kernel: Kernel, shared: Shared) -> int:
     """A CPU is quickest on lanes that fit its cache, unless reading their data costs more."""
-    values = max(map(_elements, kernel.programs))
-    return max(max(chunk_elements(), 4 * size_of(shared)) // max(values, 1), 1)
+    return max(max(chunk_elements(), 4 * size_of(shared)) // _lane_elements(kernel), 1)
+
+
+def cheap_rows(kernel: Kernel, shared: Shared) -> int:
+    """How many configurations run in little more time than one, so that padding costs little."""
+    replicates = max(len(each.repeat) for each in shared.replicates)
+    return kernel.devices * (launch_bound_elements() // (replicates * _lane_elements(kernel)))
+
+
+def _lane_elements(kernel: Kernel) -> int:
+    return max(1, *map(_elements, kernel.programs))
 
 
 def _elements(program: Program) -> int:

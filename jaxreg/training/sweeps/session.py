@@ -15,7 +15,6 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from jaxreg._backend.platform import is_cpu
 from jaxreg._core.arguments import count
 from jaxreg._core.chunks import map_in_chunks
 from jaxreg._core.compiled import Packed, compiled
@@ -97,7 +96,7 @@ class Session:
     def prepare(self, narrowest: int | None = None) -> bool:
         """Trace and compile all groups. False if JAX is tracing the sweep.
 
-        On CPU, where padding is not free, a chunk holds at most `narrowest` configurations.
+        A chunk holds more than `narrowest` configurations only where padding costs little.
         """
         if is_traced((self.table, self._shared, jnp.negative(0))):
             return False
@@ -122,9 +121,10 @@ class Session:
         limit = free + resident if given is None else count("memory_limit", given)
         is_free = self.options.devices is None and not self._most
         threads = thread_count(mesh, self._shared) if is_free else 1
-        is_narrow = narrowest and is_cpu() and not self._most
         for group, each in zip(self.groups, types, strict=True):
-            rows = min(narrowest or 0, len(group.members)) if is_narrow else len(group.members)
+            rows = len(group.members)
+            if narrowest and not self._most:
+                rows = min(max(narrowest, memory.cheap_rows(group.kernel, self._shared)), rows)
             group.chunk = memory.compile_chunk(
                 group.kernel,
                 group.hyper,

@@ -40,6 +40,20 @@ def test_the_work_is_what_the_rungs_add_up_to_and_run_is_traced_for_one_stage():
     assert [steps for steps in traces if steps] == [10]
 
 
+@pytest.mark.parametrize(("size", "work"), [(1, 108 * 27), (2**23, 108 * 3)])
+def test_a_gpu_pads_its_later_rungs_only_if_that_is_cheap(size, work, gpu_code):
+    calls = []
+
+    def run(hyper, key, state, steps):
+        jax.debug.callback(lambda _: calls.append(steps), hyper["x"])
+        return {"state": steps, "score": jnp.square(jnp.full(size, hyper["x"]))[0]}
+
+    grid, options = {"x": np.arange(108.0)}, {"key": 0, "devices": jax.devices()[:1]}
+    jaxreg.successive_halving(run, grid, "score", steps=27, rungs=4, **options)
+    jax.effects_barrier()
+    assert sum(calls) == work
+
+
 def test_a_finalist_that_diverges_gives_way_to_an_earlier_rung():
     def run(hyper, key, state, steps):
         state = (0 if state is None else state) + steps
