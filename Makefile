@@ -32,9 +32,9 @@ notebooks: .venv/has-notebooks
 	PATH=$(CURDIR)/$(BIN):$$PATH jupyter execute --inplace notebooks/*.ipynb
 
 # BackPACK asks for torchvision, which only its examples use.
-bench: .venv/has-bench .venv-adelie/has-adelie
+bench: .venv/has-bench
 	$(BIN)/python -m pip install -q --no-deps backpack-for-pytorch==1.7.1
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE ADELIE_PYTHON=.venv-adelie/bin/python \
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE \
 		XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m bench $(ROWS)
 
 survey: .venv-dev/has-test
@@ -45,12 +45,6 @@ model: .venv-dev/has-test
 
 accelerator:
 	$(PYTHON) -m bench.accelerator
-
-# adelie needs NumPy 1.
-.venv-adelie/has-adelie:
-	$(PYTHON) -m venv .venv-adelie
-	.venv-adelie/bin/python -m pip install -q adelie
-	touch $@
 
 define install
 $(PYTHON) -m venv $(@D)
