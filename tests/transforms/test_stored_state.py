@@ -71,7 +71,8 @@ def test_a_state_in_format_1_opens_and_goes_on():
 
     path = np.frombuffer(hashlib.blake2b(b"('w',)", digest_size=16).digest(), "<u4")
     key = jax.random.wrap_key_data(np.uint32([1, 2, 3, 4 ^ 3]) ^ path, impl="threefry4x32")
-    noisy, _ = jaxreg.add_gradient_noise(1.0, key=0).update(w, state[0])
+    with jax.default_device(jax.devices("cpu")[0]):  # A GPU has another generator.
+        noisy, _ = jaxreg.add_gradient_noise(1.0, key=0).update(w, state[0])
     assert_close(noisy, w["w"] + jax.random.normal(key, (2,)))
 
 
