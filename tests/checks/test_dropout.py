@@ -45,6 +45,7 @@ def test_it_fails_for_a_confident_classifier_and_holds_for_a_timid_one():
     assert check(0, 0.05).holds
 
 
+@pytest.mark.slow
 def test_a_mask_that_a_scan_reuses_has_its_cross_terms():
     def model(w, x, key):
         return jax.lax.scan(lambda y, _: (y + dropped()(w, x, key), None), 0 * x @ w, length=3)[0]

@@ -61,6 +61,7 @@ def exact_error(combine, size, stack=STACK):
     return np.mean([(combine(each, axis=0) - X[:, 0]) ** 2 for each in subsets])
 
 
+@pytest.mark.slow
 def test_the_ensemble_formula_is_exact_for_the_mean():
     report = checks.ensemble(linear, STACK, X, X[:, 0], [1, 3, 7], key=0, max_samples=8192)
     assert report.holds.all()

@@ -16,6 +16,7 @@ from tests.support import assert_close, init_mlp, mlp, normal
 X, VARIANCES = normal(50, 4), np.geomspace(1e-5, 1, 11)
 
 
+@pytest.mark.slow
 def test_at_a_perfect_fit_the_difference_is_of_second_order():
     # The gap is 4η + 3η², so it holds up to η = 1/15.
     report = checks.weight_noise(square, 1.0, ONE, ONE, VARIANCES[::-1], key=0)

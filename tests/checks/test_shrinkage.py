@@ -63,6 +63,7 @@ def test_a_quadratic_loss_need_not_be_at_its_minimum():
     assert away.holds.all()
 
 
+@pytest.mark.slow
 def test_it_does_not_judge_without_a_solution_or_an_upward_curve():
     hasty = checks.l2_shrinkage(linear, BEST, X, TARGETS, 0.01, key=0, iterations=4)
     assert not hasty.fails.any() and "more iterations" in words(hasty)

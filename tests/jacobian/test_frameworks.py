@@ -115,6 +115,7 @@ def test_an_equinox_sequence_model():
     assert set(routes(apply_fn, params, tokens)) == {"gram", "formed"}
 
 
+@pytest.mark.slow
 def test_an_nnx_language_model_with_tied_embeddings():
     class Model(nnx.Module):
         def __init__(self, rngs):

@@ -40,6 +40,7 @@ def test_every_input(float64, name, shape):
         assert_close(jnp.sum(gradient * direction), measured, 1e-5)
 
 
+@pytest.mark.slow
 def test_equal_singular_values_and_second_derivatives(float64):
     X, y = 3**0.5 * np.eye(3), np.array([1.0, 2, 4])
 
@@ -79,6 +80,7 @@ def test_leave_one_out_refuses_what_it_cannot_differentiate():
         jax.grad(lambda X: linear.ridge_loo(X, y, 0.1).error)(X)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", [linear.ridge, linear.lasso])
 def test_tuning_one_strength_for_each_feature(solver):
     X, y = regression(440, 30)

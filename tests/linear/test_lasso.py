@@ -90,6 +90,7 @@ def test_degenerate_columns_and_targets(shape):
         assert np.all(flat.intercept == 0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [TALL, WIDE])
 def test_without_l1_it_is_ridge(shape):
     X, y = regression(*shape)
@@ -100,6 +101,7 @@ def test_without_l1_it_is_ridge(shape):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [TALL, WIDE])
 def test_penalty_weights(shape):
     (X, y), weights = regression(*shape), positive(shape[1])

@@ -59,6 +59,7 @@ def test_a_new_rate_compiles_nothing():
     assert len(traces) == 1
 
 
+@pytest.mark.slow
 def test_rates_sweep_through_fit():
     def run(hyper, key):
         apply_fn, params = jaxreg.nnx.functional(network(hyper["rate"]))

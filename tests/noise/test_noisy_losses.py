@@ -90,6 +90,7 @@ def test_own_noise_on_dense_layers_holds_no_copy_of_the_weights_per_example(on_c
     assert program.cost_analysis()["transcendentals"] < 512 * 512
 
 
+@pytest.mark.slow
 def test_own_noise_on_a_sharded_batch(shard_rows):
     both = jax.value_and_grad(jaxreg.with_weight_noise(squared_loss, 0.1, per_example=True))
     sharded = jax.jit(both)(init_mlp(3, 4, 2), (shard_rows(X), shard_rows(Y)), 0)

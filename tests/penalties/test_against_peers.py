@@ -47,6 +47,7 @@ def test_jaxopt_and_optax(ours, theirs):
     assert_close(ours.prox(TREE, 0.5), theirs(TREE))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [

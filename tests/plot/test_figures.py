@@ -25,6 +25,7 @@ def swept(**options):
     return jaxreg.sweep(run, jaxreg.grid(a=[1, 0, 0.1, 0.01, 10], b=[3, 2]), key=0, **options)
 
 
+@pytest.mark.slow
 def test_a_coefficient_path():
     X, y = regression(60, 14)
     loo, names = linear.ridge_loo(X, y, [1, 0, 0.01]), list("abcdefghijklmn")

@@ -15,6 +15,7 @@ def test_the_figures_of_learning_from_data():
     assert found.stderr.max() < 0.015
 
 
+@pytest.mark.slow
 def test_equals_a_plain_simulation():
     rng, (nodes, weights), errors = np.random.default_rng(0), legendre.leggauss(20), []
     for _ in range(2000):
@@ -39,6 +40,7 @@ def test_causes_and_remedies():
     assert ridged < 1 < plain
 
 
+@pytest.mark.slow
 def test_traced_settings():
     def median(examples, degree, **bounds):
         return theory.overfitting(examples, 1.0, degree, key=0, repeats=50, **bounds).median

@@ -65,6 +65,7 @@ def test_a_kill_in_the_middle_of_a_write_loses_one_chunk(write, halves, left, tm
     assert_equal(resumed, search(halves, **options))
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_and_saves_what_has_finished(tmp_path, chunks_run, monkeypatch, on_cpu):
     expected, chunks_run.number, chunks_run.interrupt_at = search(), 0, 3
     monkeypatch.setattr(memory, "chunk_elements", lambda: 1)

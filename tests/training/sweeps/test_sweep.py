@@ -93,6 +93,7 @@ def test_outputs_can_show_divergence():
         jaxreg.sweep(flagged, jaxreg.grid(i=range(3)), key=0).best("score")
 
 
+@pytest.mark.slow
 def test_a_bad_strength_spoils_only_its_configuration():
     results = jaxreg.sweep(run, jaxreg.grid(l1=[-1.0, 0.01], eta=0.0), key=0, args=(DATA,))
     assert results.diverged.tolist() == [True, False]
