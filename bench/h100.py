@@ -12,7 +12,6 @@ import re
 from pathlib import Path
 
 import jax
-import numpy as np
 from jax.experimental import topologies
 
 from jaxreg._backend.platform import as_on_gpu
@@ -114,4 +113,5 @@ def _bytes(hlo_type):
 def _sharding():
     card = Path(__file__).with_suffix(".textproto").read_text(encoding="utf-8")
     topology = topologies.get_topology_desc(platform="cuda", target_config=card, topology="1x1x1")
-    return jax.NamedSharding(jax.sharding.Mesh(np.array(topology.devices), ("card",)), jax.P())
+    # With a mesh, even of one device, JAX cannot vmap every convolution.
+    return jax.sharding.make_single_device_sharding(topology.devices[0])
