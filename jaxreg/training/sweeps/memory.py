@@ -51,8 +51,12 @@ def likely_lanes(kernel: Kernel, shared: Shared) -> int:
 
 def cheap_rows(kernel: Kernel, shared: Shared) -> int:
     """How many configurations run in little more time than one, so that padding costs little."""
-    replicates = max(len(each.repeat) for each in shared.replicates)
-    return kernel.devices * (launch_bound_elements() // (replicates * _lane_elements(kernel)))
+    row_elements = _lanes_per_row(shared) * _lane_elements(kernel)
+    return kernel.devices * (launch_bound_elements() // row_elements)
+
+
+def _lanes_per_row(shared: Shared) -> int:
+    return max(len(each.repeat) for each in shared.replicates)
 
 
 def _lane_elements(kernel: Kernel) -> int:
@@ -80,7 +84,7 @@ def compile_chunk(
 
     `most` is the user's number of configurations at a time. Up to `threads` chunks may run at once.
     """
-    replicates = max(len(each.repeat) for each in shared.replicates)
+    replicates = _lanes_per_row(shared)
     each = -(-rows // (kernel.devices * threads))
     wanted = min(each, max(most // kernel.devices, 1)) if most else each
     lanes = wanted * replicates if most else likely_lanes(kernel, shared)
