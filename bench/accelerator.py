@@ -6,22 +6,25 @@ Equinox, chex, scikit-learn, pandas and matplotlib. Tests of other peers skip if
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
 import time
 
-TEST_SECONDS, ALL_SECONDS = 330, 590
+TEST_SECONDS, ALL_SECONDS = 330, 575
+GRACE_SECONDS = 15  # pytest-xdist gives a busy worker ten seconds to stop.
 ROWS = "step-prox", "step-loss", "step-fit", "step-noise", "jacobian", "dropout", "perturb"
 # Each part has a process of its own, as only one at a time may hold a TPU.
 DESCRIBE = "import jax; d = jax.devices()[0]; print(d.platform, d.device_kind)"
 
 
-def run(*arguments, seconds, flags=""):
+def run(*arguments, seconds, **variables):
     """Whether Python finished with these arguments in time, and without an error."""
-    command = ["timeout", "--kill-after=3", f"{max(seconds, 1):.0f}", sys.executable, "-u"]
-    environment = os.environ | {"XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} {flags}".strip()}
-    code = subprocess.call([*command, *arguments], env=environment)
-    return {0: "passed", 124: "OUT OF TIME", 137: "OUT OF TIME"}.get(code, "FAILED")
+    # After an interrupt, unlike a termination, pytest still explains the failures that it has seen.
+    limits = "--signal=INT", f"--kill-after={GRACE_SECONDS}", f"{max(seconds, 1):.0f}"
+    command = "timeout", *limits, sys.executable, "-u", *arguments
+    code = subprocess.call(command, env=os.environ | variables)
+    return {0: "passed", 124: "OUT OF TIME", -signal.SIGKILL: "OUT OF TIME"}.get(code, "FAILED")
 
 
 def main():
@@ -37,7 +40,9 @@ def main():
     workers = 0 if platform == "tpu" else min(os.cpu_count() or 1, 16)
     tests = "-m", "pytest", "-q", "-m", "not slow", f"-n{workers}", "--dist=worksteal"
     # Tests spend their time compiling, and autotuning is much of that.
-    outcomes = {"tests": run(*tests, seconds=TEST_SECONDS, flags="--xla_gpu_autotune_level=0")}
+    flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0".strip()
+    tested = run(*tests, seconds=TEST_SECONDS, XLA_FLAGS=flags, OPENBLAS_NUM_THREADS="1")
+    outcomes = {"tests": tested}
     left = ALL_SECONDS - (time.monotonic() - started)
     outcomes["benchmarks"] = run("-m", "bench", "--rounds=2", *ROWS, seconds=left)
     print(f"\nOn {card}, in {time.monotonic() - started:.0f} s:")
