@@ -16,6 +16,7 @@ from bench import (
     proxes,
     pure_functions,
     regularizers,
+    repeated_calls,
     sparsity,
     sweeps,
 )
@@ -28,7 +29,7 @@ def rows_of(*modules):
 # In these, jaxreg and a peer are each one compiled program, which is what a model can cost.
 COMPILED = rows_of(budgets, jacobian, proxes, optimizers, pure_functions, regularizers, checks)
 COMPILED["fit"] = sweeps.single_fits
-ROWS = COMPILED | rows_of(sparsity, sweeps, halving, ensembles, linear)
+ROWS = COMPILED | rows_of(sparsity, sweeps, repeated_calls, halving, ensembles, linear)
 
 
 def main():

@@ -9,6 +9,7 @@ import pytest
 
 import jaxreg
 from bench.catalogue import CATALOGUE, inputs_for
+from tests.compilations import compilations
 
 INPUTS = inputs_for(12, 9, 8)
 EXACT = ("checks.", "linear.", "theory.")
@@ -30,29 +31,16 @@ def test_the_catalogue_is_complete():
     assert public - set(CATALOGUE) == ON_THE_HOST
 
 
-@pytest.fixture
-def work():
-    """The tracing and compiling that JAX reports."""
-    events = []
-
-    def record(event, _seconds, **details):
-        if event.endswith(("jaxpr_trace_duration", "backend_compile_duration")):
-            events.append(details)
-
-    jax.monitoring.register_event_duration_secs_listener(record)
-    yield events
-    jax.monitoring.unregister_event_duration_listener(record)
-
-
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", CATALOGUE)
-def test_a_second_eager_call_neither_traces_nor_compiles(name, work):
-    jax.jit(lambda x: x)(0)
-    assert work
-    CATALOGUE[name].call(0.1, INPUTS)
-    work.clear()
-    CATALOGUE[name].call(0.2, INPUTS)
-    assert not work
+def test_a_second_eager_call_does_not_compile(name):
+    with compilations() as compiled:
+        jax.jit(lambda x: x)(0)
+        assert compiled
+        CATALOGUE[name].call(0.1, INPUTS)
+        compiled.clear()
+        CATALOGUE[name].call(0.2, INPUTS)
+    assert not compiled
 
 
 class TestOnAccelerators:

@@ -51,15 +51,6 @@ def test_a_bad_column_is_named(column, message):
         linear.ridge(TABLE.assign(d=column), TARGET, 1)
 
 
-def test_a_sweep_warns_of_a_column_against_a_vector():
-    def run(hyper, key, data):
-        return error(jnp.full((3, 1), hyper), data)
-
-    with pytest.warns(UserWarning, match="12×12 pairs"):
-        jaxreg.sweep(run, [1.0, 2.0], key=0, args=((TABLE, TARGET),))
-    jaxreg.sweep(run, [1.0, 2.0], key=0, args=((TABLE, TARGET.to_frame()),))
-
-
 def test_folds_by_label():
     cities = pd.Series(list("xxyyyzzzzxxx"))
     folds = jaxreg.k_fold((TABLE, TARGET), cities, key=None)

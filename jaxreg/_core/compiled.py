@@ -1,26 +1,29 @@
-"""`jax.jit` for functions that take the user's own functions as arguments."""
+"""`jax.jit` for functions that take the user's own functions as arguments.
 
-import contextvars
+`jax.jit` keys its cache on the identity of a function, so a loss that reads a changed variable
+would run its old program although the user never called `jit`. Here each call traces the user's
+functions again, and an executable is reused when the traced program is the same.
+"""
+
 import dataclasses
 import functools
-import types
-import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, cast
 
 import jax
 
-from jaxreg._core.dtypes import is_array
+from jaxreg._backend.memory import free_bytes
+from jaxreg._backend.platform import default_device, is_cpu
+from jaxreg._core.display import in_bytes, is_traced
+from jaxreg._core.dtypes import is_array, is_float
+from jaxreg._core.fingerprints import SMALL_ARRAY, Staged, Traced, describe, stage
 from jaxreg._core.leaves import Mask, pick, put
 from jaxreg._core.types import PyTree
 
-_ATTRIBUTE_DEPTH = 3
-_MOST_LARGE_PROGRAMS = 12
-_PLAIN = (bool, int, float, str, bytes, type(None))
-
-_programs: dict[Hashable, tuple[Callable[..., Any], list[Any]]] = {}
-# The call being traced. A cached program must not hold it, or its functions could never die.
-_call: contextvars.ContextVar[Callable[..., Any]] = contextvars.ContextVar("call")
+# On CPU each kernel takes memory maps, and Linux aborts a process that has 65,530 of them.
+MOST_PROGRAMS, _MOST_LARGE_PROGRAMS = 64, 12
+# Of the arrays that a user's functions close over, a cache hashes and keeps alive no more.
+_MOST_KEPT_ELEMENTS = 2**20
 
 
 @jax.tree_util.register_dataclass
@@ -45,134 +48,149 @@ class Packed:
         return self.treedef.unflatten(put(self.others, self.mask, arrays))
 
 
-class Snapshot:
-    """A user's function as a static argument: equal to another if both read the same values."""
+class TracedFunction:
+    """A user's function as a static argument: equal to one that traced to the same programs."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-        self._marks, self._kept_alive = _fingerprint(function)
+    def __init__(self, function: Callable[..., Any], examples: Iterable[tuple[Any, ...]]) -> None:
+        """`examples` are the arguments of all the calls that it will get."""
+        self.function = function
+        distinct = {_types(arguments): arguments for arguments in examples}
+        self._traces = tuple(stage(function, *x).with_contents() for x in distinct.values())
 
     def __call__(self, *args: Any) -> Any:
-        return self._function(*args)
+        return self.function(*args)
 
     def __hash__(self) -> int:
-        return hash(self._marks)
+        return hash(self._traces)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Snapshot) and self._marks == other._marks
+        return isinstance(other, TracedFunction) and self._traces == other._traces
 
 
-def compiled[Function: Callable[..., Any]](function: Function) -> Function:
-    """Compile once per set of shapes and of the values that the arguments' functions can read.
+def compiled[Function: Callable[..., Any]](
+    function: Function, user_calls: Callable[..., PyTree] | None = None
+) -> Function:
+    """`function`, compiled once for each program that it traces to.
 
-    With `static_argnums`, a loss that reads a rebound global (`for strength in ...:` in a
-    notebook) would silently keep its first value, although the user never called `jit`.
+    Tracing all of it in each call can take far longer than running it. `user_calls` avoids that.
+    It takes the same arguments, calls each of the user's functions in each way that `function`
+    does, and returns their results and any part of the arguments that `function` returns. While
+    its trace stays the same, `function` is not traced again.
     """
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         packed = Packed.of((args, kwargs))
 
-        def call(arrays: list[Any]) -> Packed:
-            args, kwargs = packed.unpack(arrays)
-            return Packed.of(function(*args, **kwargs))
+        def trace(work: Callable[..., PyTree]) -> Traced:
+            def call(arrays: list[Any]) -> Packed:
+                args, kwargs = packed.unpack(arrays)
+                return Packed.of(work(*args, **kwargs))
 
-        def identify() -> tuple[Any, list[Any]]:
-            marks, found = _fingerprint(packed.others)
-            return (function, packed.treedef, packed.mask, marks), found
+            return stage(call, packed.arrays)
 
-        known = _programs.get(identify()[0])
-        program = known[0] if known else jax.jit(lambda arrays: _call.get()(arrays))
-        token = _call.set(call)
-        try:
-            result = program(packed.arrays)
-        finally:
-            _call.reset(token)
-        if not known:
-            _remember(program, *identify())  # Tracing may have changed what they read.
-        return result.unpack()
+        if user_calls is None:
+            program, closure, structure = trace(function)
+        else:
+            program, closure, structure = _latest_trace(function, packed, trace, trace(user_calls))
+        return structure.unflatten(_executable(program)(closure, packed.arrays)).unpack()
 
     return cast(Function, wrapper)
 
 
-def sparingly_jitted[Function: Callable[..., Any]](function: Function) -> Function:
-    """`jax.jit` for a large program, kept for the latest shapes only. Keywords are static.
+def compiled_after[Function: Callable[..., Any]](
+    user_calls: Callable[..., PyTree],
+) -> Callable[[Function], Function]:
+    """`compiled` with `user_calls`, as a decorator."""
+    return lambda function: compiled(function, user_calls)
 
-    On CPU each kernel takes memory maps, and Linux aborts a process that has 65,530 of them.
-    """
+
+def sparingly_jitted[Function: Callable[..., Any]](function: Function) -> Function:
+    """`jax.jit` for a large program, kept for the latest shapes only. Keywords are static."""
 
     @functools.lru_cache(_MOST_LARGE_PROGRAMS)
-    def program(_types: Hashable, **options: Hashable) -> Callable[..., Any]:
+    def program(_key: Hashable, **options: Hashable) -> Callable[..., Any]:
         return jax.jit(lambda *args: function(*args, **options))
 
     @functools.wraps(function)
     def wrapper(*args: Any, **options: Hashable) -> Any:
-        leaves, structure = jax.tree.flatten(args)
-        return program((structure, *map(jax.typeof, leaves)), **options)(*args)
+        return program(_types(args), **options)(*args)
 
     return cast(Function, wrapper)
 
 
-def _remember(program: Callable[..., Any], key: Hashable, found: list[Any]) -> None:
-    """Keep `program` until one of the objects that `key` identifies dies."""
-    forget = functools.partial(_programs.pop, key)  # The dead reference serves as pop's default.
-    references = [weakref.ref(x, forget) if type(x).__weakrefoffset__ else x for x in found]
-    _programs[key] = program, references
+class _Executable:
+    """A program under `jax.jit`, which refuses to run where it cannot fit."""
+
+    def __init__(self, program: Staged) -> None:
+        self._jitted = jax.jit(lambda closure, arguments: program(closure, arguments))
+        self._is_known_to_fit = False
+
+    def __call__(self, *arrays: list[Any]) -> list[Any]:
+        # An accelerator's allocator refuses at once, where Linux would swap or kill the process.
+        if not self._is_known_to_fit and is_cpu() and _is_eager(arrays):
+            found: Any = self._jitted.lower(*arrays).compile().memory_analysis()
+            needed = found.temp_size_in_bytes + found.output_size_in_bytes
+            if needed > (free := free_bytes([default_device()])):
+                raise MemoryError(
+                    f"this needs {in_bytes(needed)} of memory, but {in_bytes(free)} are free. "
+                    "Use a smaller batch or model, or fewer steps in one call"
+                )
+            self._is_known_to_fit = True
+        return self._jitted(*arrays)
 
 
-def _fingerprint(value: Any) -> tuple[Any, list[Any]]:
-    """A key for all that `value` can read, which holds while those objects live."""
-    found = list(_reachable(value, {}))
-    return tuple((type(x), x) if isinstance(x, _PLAIN) else id(x) for x in found), found
+_executable = functools.lru_cache(MOST_PROGRAMS)(_Executable)
 
 
-def _reachable(value: Any, seen: dict[int, int]) -> Iterator[Any]:
-    """`value`, and what it can read through containers, closures, globals and attributes."""
-    parts: Sequence[Any] = ()
-    if isinstance(value, types.MethodType):
-        function = value.__func__
-        names = list(_names(function.__code__)) if hasattr(function, "__code__") else []
-        parts = [value.__self__, function, *_attributes([value.__self__], names)]
-    elif isinstance(value, functools.partial):
-        parts = [value.func, value.args, value.keywords]
-    elif not isinstance(value, list | tuple | dict | types.FunctionType):
-        yield value
-    elif id(value) in seen:
-        yield f"object {seen[id(value)]} again"
-    else:
-        seen[id(value)] = len(seen)
-        if isinstance(value, types.FunctionType):
-            yield value
-            parts = _variables(value)
-        else:
-            yield len(value)
-            parts = [*value, *value.values()] if isinstance(value, dict) else value
-    for part in parts:
-        yield from _reachable(part, seen)
+def _is_eager(arrays: PyTree) -> bool:
+    return not is_traced((arrays, jax.lax.neg(0)))
 
 
-def _variables(function: types.FunctionType) -> list[Any]:
-    namespace, names = function.__globals__, list(_names(function.__code__))
-    used = [namespace[name] for name in names if name in namespace]
-    # Functions imported from other modules are library code, whose globals do not change.
-    own = [x for x in used if getattr(x, "__globals__", namespace) is namespace]
-    cells = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
-    settings = _attributes([*own, *cells], names)
-    return [*own, *cells, *settings, function.__defaults__, function.__kwdefaults__]
+def _latest_trace(
+    function: Callable[..., Any], packed: Packed, trace: Callable[..., Traced], calls: Traced
+) -> Traced:
+    """`trace(function)`, or an earlier one from when the user's functions traced to `calls`.
+
+    Their tracers and large float arrays cannot shape a program, so the earlier trace gets the new
+    ones. Whatever else they close over must have kept its value.
+    """
+    is_free = [
+        is_traced(x) or (isinstance(x, jax.Array) and is_float(x) and x.size > SMALL_ARRAY)
+        for x in calls.closure
+    ]
+    free, fixed = pick(calls.closure, is_free), pick(calls.closure, [not x for x in is_free])
+    if sum(x.size for x in fixed) > _MOST_KEPT_ELEMENTS:
+        return trace(function)
+    settings = [None if callable(x) else x for x in packed.others]
+    slot = _trace_slot(
+        (function, packed.treedef, packed.mask, describe(settings), jax_settings()),
+        (calls.program, calls.structure, tuple(is_free), describe(fixed)),
+    )
+    if not slot:
+        traced, numbers = trace(function), {id(x): i for i, x in enumerate(free)}
+        closure = [numbers.get(id(x), x) for x in traced.closure]
+        if is_traced(closure):
+            return traced
+        slot.append(traced._replace(closure=closure))
+    return slot[0]._replace(closure=[free[x] if type(x) is int else x for x in slot[0].closure])
 
 
-def _attributes(owners: list[Any], names: list[str]) -> list[Any]:
-    """The data that code mentioning `names` may read from `owners`, as in `config.strength`."""
-    found = []
-    for _ in range(_ATTRIBUTE_DEPTH):
-        stores = [getattr(owner, "__dict__", {}) for owner in owners]
-        owners = [s[name] for s in stores for name in names if name in s and not callable(s[name])]
-        found += owners
-    return found
+@functools.lru_cache(MOST_PROGRAMS)
+def _trace_slot(*key: Hashable) -> list[Traced]:
+    return []
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names(constant)
+def jax_settings() -> Hashable:
+    """A token for the settings that affect tracing, such as the default device and precision."""
+    return _new_token.trace().out_tree
+
+
+@jax.jit
+def _new_token() -> Packed:
+    return Packed.of(object())
+
+
+def _types(tree: PyTree) -> Hashable:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, *map(jax.typeof, leaves)

@@ -57,6 +57,10 @@ def aligned(rows: Sequence[Sequence[str]], sides: str) -> str:
     return "\n".join("  ".join(map(format, row, formats)).rstrip() for row in rows)
 
 
+def in_bytes(size: int) -> str:
+    return f"{with_prefix(size)}B" if size >= 1000 else f"{size} B"
+
+
 def with_prefix(count: int) -> str:
     """A count to three digits, as in "1.25 M"."""
     rounded = float(f"{count:.3g}")

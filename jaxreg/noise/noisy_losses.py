@@ -9,13 +9,12 @@ import numpy as np
 
 from jaxreg._core.arguments import count, nonnegative
 from jaxreg._core.chunks import lanes_for, map_in_chunks, mean_in_chunks
-from jaxreg._core.compiled import Packed, compiled
+from jaxreg._core.compiled import compiled
 from jaxreg._core.data import as_arrays
-from jaxreg._core.dtypes import cast_like, is_array, widen
+from jaxreg._core.dtypes import cast_like, widen
 from jaxreg._core.keys import Stream, as_key, numbered, salted, stream
 from jaxreg._core.leaves import Leaves, Mask
 from jaxreg._core.selection import Where, as_selection
-from jaxreg._core.targets import match_targets
 from jaxreg._core.types import LossFn, Number, PyTree
 from jaxreg.noise.draws import add_noise, paths_of, shifted, standard_normal
 from jaxreg.noise.per_example import mean_with_own_noise
@@ -127,12 +126,6 @@ def _averaged(
     mask: Mask,
     variance: Number,
 ) -> Any:
-    if isinstance(batch, tuple) and len(batch) == 2 and is_array(batch[1]) and batch[1].ndim:
-        # `fit` cannot look into the loops below to see a column crossed with a vector.
-        model = Packed.of(params)
-        batch = match_targets(
-            lambda arrays, pair: loss_fn(model.unpack(arrays), pair, key), model.arrays, batch
-        )
     leaves = recipe.take(params, batch)
     arrays, paths = leaves.pick(mask), paths_of(leaves, mask)
     layers = leaves.layers(mask)

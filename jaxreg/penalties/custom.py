@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxreg._core.compiled import Snapshot
 from jaxreg._core.dtypes import cast_like
 from jaxreg._core.selection import Where
 from jaxreg.penalties.euclidean import norm
@@ -95,10 +94,10 @@ class _ElementwiseConstraint(_Constraint):
     takes_one_step, is_elementwise = False, True
 
 
-def _formula(name: str, function: Any) -> Snapshot:
+def _formula(name: str, function: Any) -> Formula:
     if not callable(function):
         raise ValueError(f"{name} must be a function of one leaf, got {function!r}")
-    return Snapshot(function)
+    return function
 
 
 def _like(name: str, result: Any, w: jax.Array) -> jax.Array:

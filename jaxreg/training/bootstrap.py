@@ -15,8 +15,8 @@ from jaxreg._core.data import as_pair, example_count
 from jaxreg._core.display import show
 from jaxreg._core.keys import as_key, integers, numbered, splittable, stream
 from jaxreg._core.types import Key, LossFn, PyTree
-from jaxreg.training.divergence import announce
-from jaxreg.training.fitting import as_params, fit_checked, rows_per_step
+from jaxreg.training.divergence import flagged
+from jaxreg.training.fitting import Task, as_params, fit_checked, rows_per_step
 from jaxreg.training.sweeps.sweeping import sweep
 
 
@@ -83,7 +83,7 @@ def bagging(
     own, common = (_starts(init, key, numbers), None) if is_function else (None, as_params(init))
     args = loss_fn, common, optimizer, data, sizes
     ensemble = sweep(_train, (numbers, own), key=key, args=args, chunk_size=chunk_size).outputs
-    return dataclasses.replace(ensemble, diverged=announce(ensemble.diverged))
+    return dataclasses.replace(ensemble, diverged=flagged(ensemble.diverged))
 
 
 @compiled
@@ -109,7 +109,7 @@ def _train(
     rows = integers(numbered(stream(key, "members"), member), (examples,), examples)
     # The samples are independent already, so the members may share one shuffle.
     result = fit_checked(
-        loss_fn, params, optimizer, data, key, resample=rows, member=member, **sizes
+        Task(loss_fn, params, optimizer, data, key, resample=rows, member=member, **sizes)
     )
     counts = jnp.zeros(examples, jnp.int32).at[rows].add(1)
     return Ensemble(result.params, counts, result.history["loss"], result.diverged)

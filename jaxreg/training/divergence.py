@@ -1,26 +1,33 @@
-"""How `sweep` learns that a configuration diverged.
+"""When a run has diverged, and how `sweep` learns of it.
 
-A model of NaNs still has an error rate, so outputs alone cannot tell. `fit` therefore labels
-its flag in the traced program, where `sweep` finds it whatever `run` returns.
+A diverged `fit` returns NaN parameters, and so most scores are NaN. An error rate is not, since
+comparing with NaN gives a plain `False`. So the flag that `fit` returns bears a name in the traced
+program, and a sweep brings it out of whatever loops and branches `run` has put it in.
 """
 
-import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxreg._core.compiled import Packed
 from jaxreg._core.dtypes import is_array, is_float
+from jaxreg._core.flags import run_with_flags
 from jaxreg._core.leaves import Leaves, is_equinox_module
 from jaxreg._core.program import trace
 from jaxreg._core.types import PyTree
+from jaxreg.training.results import FitResult, FitState
 
 _LABEL = "jaxreg.diverged"
+# If `optax.apply_if_finite` refuses this many steps in a row, the weights are at fault.
+_MOST_SKIPPED_STEPS = 20
 
 
-def announce(diverged: jax.Array) -> jax.Array:
+def flagged(diverged: jax.Array) -> jax.Array:
+    """`diverged`, under the name that a sweep looks for."""
     return checkpoint_name(diverged, _LABEL)
 
 
@@ -29,20 +36,47 @@ def any_of(test: Callable[[jax.Array], jax.Array], tree: PyTree) -> jax.Array:
     return _any([test(x) for x in jax.tree.leaves(tree) if is_array(x) and is_float(x)])
 
 
+def with_divergence(state: FitState, losses: jax.Array) -> FitState:
+    """`state` with its flag brought up to date, after steps that had these losses."""
+    leaves = Leaves.of(state.params)
+    guards = list(
+        filter(_skips_bad_steps, jax.tree.leaves(state.optimizer_state, _skips_bad_steps))
+    )
+    watched = leaves.pick(leaves.trainable), None if guards else losses
+    stuck = [
+        guard.notfinite_count >= _MOST_SKIPPED_STEPS
+        for guard in guards
+        if isinstance(guard, optax.ApplyIfFiniteState)
+    ]
+    flags = [state.diverged, any_of(lambda x: ~jnp.isfinite(x), watched), *stuck]
+    return state._replace(diverged=flagged(_any(flags)))
+
+
 def run_watched(run: Callable[[], PyTree], hyper: PyTree) -> tuple[PyTree, jax.Array]:
     """`run()` for the settings `hyper`, and whether it diverged."""
-    program, structure = trace(lambda: Packed.of(_numbers_as_arrays(run())), opened=("jit",))
-    labelled = [op for op in program.ops if op.is_labelled(_LABEL)]
-    watched = (*program.outputs, *(op.outputs[0] for op in labelled))
-    results = dataclasses.replace(program, outputs=watched).run([])
-    packed = structure.unflatten(map(jnp.asarray, results[: len(program.outputs)]))
+    program, structure = trace(lambda: Packed.of(_numbers_as_arrays(run())), opened=())
+    results, any_fit_diverged = run_with_flags(program, [], _LABEL)
+    packed = structure.unflatten(map(jnp.asarray, results))
 
     outputs = Leaves.of(packed.unpack())
     reported = outputs.pick(tuple(place.names[-1:] == ("diverged",) for place in outputs.places))
+    # The history of a fit has the losses of skipped steps, and its own flag speaks for it.
+    numbers = jax.tree.map(lambda x: None if _is_fit(x) else x, packed.unpack(), is_leaf=_is_fit)
     # An infinite setting, such as a radius, may come back in the outputs.
-    overflowed = any_of(jnp.isinf, packed) & ~any_of(jnp.isinf, hyper)
-    flags = [*results[len(program.outputs) :], *reported, any_of(jnp.isnan, packed), overflowed]
+    overflowed = any_of(jnp.isinf, numbers) & ~any_of(jnp.isinf, hyper)
+    flags = [any_fit_diverged, *reported, any_of(jnp.isnan, numbers), overflowed]
     return packed.unpack(), _any(flags)
+
+
+def _is_fit(node: Any) -> bool:
+    return isinstance(node, FitResult | FitState)
+
+
+def _skips_bad_steps(state: Any) -> bool:
+    """Whether this is the state of an Optax wrapper that exists to survive a bad batch."""
+    if isinstance(state, optax.MultiStepsState):
+        return isinstance(state.skip_state, dict) and "num_not_finite" in state.skip_state
+    return isinstance(state, optax.ApplyIfFiniteState | optax.ZeroNansState)
 
 
 def _numbers_as_arrays(outputs: PyTree) -> PyTree:

@@ -1,28 +1,28 @@
 """`fit`: its arguments, and the state that training starts from."""
 
-import dataclasses
-import math
-from typing import Any
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from jaxreg._core.arguments import above, count, nonnegative, nonnegative_entries, sign_of_mode
-from jaxreg._core.compiled import Packed, compiled
+from jaxreg._core.broadcasts import refuse_all_pairs
+from jaxreg._core.compiled import compiled_after
 from jaxreg._core.data import as_arrays, as_pair, example_count
+from jaxreg._core.display import is_traced
 from jaxreg._core.keys import as_key, salted, stream
 from jaxreg._core.leaves import Leaves
 from jaxreg._core.selection import as_selection
 from jaxreg._core.tables import require_one_order
-from jaxreg._core.targets import match_targets
 from jaxreg._core.types import Key, LossFn, MetricFn, Mode, Number, PyTree
 from jaxreg.training.batches import Batches, Position
-from jaxreg.training.divergence import announce
-from jaxreg.training.extras import as_scalars
-from jaxreg.training.loop import Trainer, train, train_and_validate
+from jaxreg.training.extras import unpack_loss
+from jaxreg.training.loop import Trainer, train
 from jaxreg.training.results import FitResult, FitState
-from jaxreg.training.stopping import EarlyStopping
+from jaxreg.training.validation import Validation, train_and_validate
 
 
 def fit(
@@ -50,8 +50,9 @@ def fit(
             return `(loss, extras)`: a dict of scalars for the history and, as `"state"`, new values
             for the running statistics in `params`.
         params: The initial parameters, or the `.state` of an earlier result to go on from.
-        optimizer: An Optax transformation without a line search. Its `update` also gets
-            `inputs=` (those of the batch) and `value=` (the loss).
+        optimizer: An Optax transformation without a line search. Its `update` also gets the
+            batch's `inputs=`, `targets=` and `sample_weight=`, the loss as `value=`, and the
+            `grad_fn=` of `optax.contrib.sam`.
         data: `(inputs, targets)`, each a tree of arrays with one row per example.
         key: Decides the order of the examples and the keys for `loss_fn`.
         steps: The number of updates.
@@ -60,7 +61,8 @@ def fit(
         metric_fn: `metric_fn(params, batch) -> scalar`, or a dict of scalars. Keep regularizers
             out of it.
         mode: Whether a lower (`"min"`) or a higher (`"max"`) metric is better.
-        eval_every: Steps between evaluations; one epoch by default. The last step always has one.
+        eval_every: Steps between evaluations, counted from the start of training; one epoch by
+            default. The last step always has one.
         patience: Stop after this many evaluations without a better metric.
         min_delta: A metric is better only if it beats the best by more than this.
         monitor: Which entry of `metric_fn`'s dict decides the best.
@@ -75,7 +77,22 @@ def fit(
     require_one_order((data, sample_weight))
     require_one_order((data, validation), ["columns"])
     data, examples = as_pair(data, "data")
-    size = rows_per_step(batch_size, examples)
+    size, sign = rows_per_step(batch_size, examples), sign_of_mode(mode)
+    steps, done = count("steps", steps, 0), params.step if isinstance(params, FitState) else 0
+    if steps >= 2**31:
+        raise ValueError(
+            f"steps are counted in 32 bits, so there must be fewer than 2**31: {steps}"
+        )
+    task = Task(
+        loss_fn,
+        params if isinstance(params, FitState) else as_params(params),
+        optimizer,
+        data,
+        as_key(key),
+        steps,
+        size,
+        sample_weight=None if sample_weight is None else _normalized(sample_weight, examples),
+    )
     if validation is None:
         needy: dict[str, Any] = {
             "metric_fn": metric_fn,
@@ -86,47 +103,30 @@ def fit(
         }
         if given := [name for name, value in needy.items() if value is not None]:
             raise ValueError(f"{given[0]} needs validation=(inputs, targets)")
-    elif metric_fn is None:
+        return fit_checked(task)
+    if metric_fn is None:
         raise ValueError(
             "validation needs metric_fn(params, batch): a training loss that holds a "
             "regularizer would favour strength 0"
         )
-    else:
-        validation, _ = as_pair(validation, "validation")
-    return fit_checked(
-        loss_fn,
-        params if isinstance(params, FitState) else as_params(params),
-        optimizer,
-        data,
-        as_key(key),
-        steps=count("steps", steps, 0),
-        batch_size=size,
-        validation=validation,
-        metric_fn=metric_fn,
-        sign=sign_of_mode(mode),
-        eval_every=-(-examples // size) if eval_every is None else count("eval_every", eval_every),
-        patience=None if patience is None else nonnegative("patience", patience),
-        min_delta=nonnegative("min_delta", 0 if min_delta is None else min_delta),
-        monitor=monitor,
-        shares=None if sample_weight is None else _shares(sample_weight, examples),
+    every = -(-examples // size) if eval_every is None else count("eval_every", eval_every)
+    checks = Validation(
+        as_pair(validation, "validation")[0],
+        metric_fn,
+        monitor,
+        every,
+        None if is_traced(done) else int(done) % every,
+        sign,
+        None if patience is None else nonnegative("patience", patience),
+        nonnegative("min_delta", 0 if min_delta is None else min_delta),
     )
+    return fit_checked(task._replace(validation=checks))
 
 
-def _shares(sample_weight: Any, examples: int) -> jax.Array:
+def _normalized(sample_weight: Any, examples: int) -> jax.Array:
     """Scaled to a mean of 1 over all the data, so that a batch's weighted loss is unbiased."""
     weights = nonnegative_entries("sample_weight", sample_weight, examples)
     return weights / above("the mean of sample_weight", weights.mean(), 0)
-
-
-def _named(metrics: Any, monitor: str | None) -> dict[str, jax.Array]:
-    """What `metric_fn` returned, by its names in the history."""
-    if not isinstance(metrics, dict) and monitor is None:
-        return as_scalars({"metric": metrics})
-    names = list(metrics) if isinstance(metrics, dict) else []
-    monitor = names[0] if monitor is None and len(names) == 1 else monitor
-    if monitor not in names:
-        raise ValueError(f"monitor must name the one of metric_fn's {names} that decides the best")
-    return as_scalars({"metric": metrics[monitor], **{f"val_{x}": metrics[x] for x in names}})
 
 
 def rows_per_step(batch_size: int | None, examples: int) -> int:
@@ -139,62 +139,88 @@ def as_params(params: PyTree) -> PyTree:
     return params
 
 
-@compiled
-def fit_checked(
-    loss_fn: LossFn,
-    start: PyTree | FitState,
-    optimizer: optax.GradientTransformation,
-    data: PyTree,
-    key: jax.Array,
-    *,
-    steps: int,
-    batch_size: int,
-    validation: PyTree = None,
-    metric_fn: MetricFn | None = None,
-    sign: int = 1,
-    eval_every: int = 1,
-    patience: Number | None = None,
-    min_delta: Number = 0,
-    monitor: str | None = None,
-    shares: jax.Array | None = None,
-    resample: jax.Array | None = None,
-    member: jax.Array | None = None,
-) -> FitResult:
-    """A `member` of an ensemble trains on the rows `resample`, with its own keys for the loss."""
-    state = start if isinstance(start, FitState) else _initial_state(start, optimizer)
-    model = Packed.of(state.params)
+class Task(NamedTuple):
+    """The checked arguments of `fit`.
 
-    def loss(arrays: list[jax.Array], batch: PyTree) -> jax.Array:
-        return loss_fn(model.unpack(arrays), batch, key)
+    A `member` of an ensemble trains on the rows `resample`, with its own keys and noise.
+    """
 
-    data = match_targets(loss, model.arrays, data, batch_size)
-    examples, loss_key = example_count(data, "data"), salted(key, "loss")
-    trainer = Trainer(
-        loss_fn,
-        optax.with_extra_args_support(optimizer),
-        Batches((data, shares), examples, batch_size, stream(key, "batches"), resample),
-        loss_key if member is None else jax.random.fold_in(loss_key, member),
-    )
-    if metric_fn is None:
-        result = train(trainer, state, steps)
-    else:
+    loss_fn: LossFn
+    start: PyTree | FitState
+    optimizer: optax.GradientTransformation
+    data: PyTree
+    key: jax.Array
+    steps: int
+    batch_size: int
+    validation: Validation | None = None
+    sample_weight: jax.Array | None = None
+    resample: jax.Array | None = None
+    member: jax.Array | None = None
 
-        def metric(arrays: list[jax.Array], batch: PyTree) -> jax.Array:
-            return metric_fn(model.unpack(arrays), batch)
+    def state(self) -> FitState:
+        is_resumed = isinstance(self.start, FitState)
+        return self.start if is_resumed else _initial_state(self.start, self.optimizer)
 
-        validation = match_targets(metric, model.arrays, validation)
-        stopper = EarlyStopping(math.inf if patience is None else patience, sign, min_delta)
-        result = train_and_validate(
-            trainer,
-            state,
-            steps,
-            lambda params: _named(metric_fn(params, validation), monitor),
-            max(min(eval_every, steps), 1),
-            stopper,
-            may_stop=patience is not None,
+    def trainer(self) -> Trainer:
+        examples, loss_key = example_count(self.data, "data"), salted(self.key, "loss")
+        rows, source = (self.data, self.sample_weight), stream(self.key, "batches")
+        return Trainer(
+            self.loss_fn,
+            optax.with_extra_args_support(self.optimizer),
+            Batches(rows, examples, self.batch_size, source, self.resample),
+            loss_key if self.member is None else jax.random.fold_in(loss_key, self.member),
         )
-    flagged = result.state._replace(diverged=announce(result.diverged))
-    return dataclasses.replace(result, state=flagged)
+
+    def first_batch(self) -> tuple[PyTree, jax.Array | None]:
+        """A stand-in for a batch, and one for its weights."""
+        batches = self.trainer().batches
+        is_whole = batches.size == batches.examples
+        return batches.take(None if is_whole else jnp.zeros(batches.size, jnp.int32))
+
+
+def _user_calls(task: Task) -> PyTree:
+    """The loss, the optimizer and the metric once each, which is far less to trace than a loop."""
+    state, (batch, weights) = task.state(), task.first_batch()
+    trainer = task.trainer()
+    with _shapes_in_errors(batch):
+        loss = task.loss_fn(state.params, batch, task.key)
+    leaves = Leaves.of(state.params)
+    value = unpack_loss(loss, leaves, weights)[0]
+    updated = trainer.update(
+        leaves,
+        leaves.pick(leaves.trainable),
+        state.optimizer_state,
+        value,
+        batch,
+        weights,
+        task.key,
+    )
+    with _shapes_in_errors(task.validation and task.validation.data):
+        return state, loss, updated, task.validation and task.validation.metrics(state.params)
+
+
+@compiled_after(_user_calls)
+def fit_checked(task: Task) -> FitResult:
+    state, validation = task.state(), task.validation
+    refuse_all_pairs(
+        lambda given, batch: task.loss_fn(given[0], batch, given[1]),
+        (state.params, task.key),
+        task.first_batch()[0],
+    )
+    if validation is None:
+        return train(task.trainer(), state, task.steps)
+    refuse_all_pairs(validation.metric_fn, state.params, validation.data)
+    return train_and_validate(task.trainer(), state, task.steps, validation)
+
+
+@contextlib.contextmanager
+def _shapes_in_errors(batch: PyTree) -> Iterator[None]:
+    """A loss that refuses a column of labels seldom says where that column came from."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"The batch (inputs, targets) has shapes {jax.tree.map(jnp.shape, batch)}.")
+        raise
 
 
 def _initial_state(params: PyTree, optimizer: optax.GradientTransformation) -> FitState:

@@ -1,18 +1,25 @@
 """What `fit` returns."""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
-from jaxreg._core.display import show
+from jaxreg._core.display import is_traced, show
+from jaxreg._core.leaves import Leaves
 from jaxreg._core.types import PyTree
 from jaxreg.training.batches import Position
-from jaxreg.training.stopping import EarlyStoppingState
+from jaxreg.training.stopping import EarlyStoppingState, choose
 
 
 class FitState(NamedTuple):
-    """All that training needs to go on: pass it to `fit` in place of `params`."""
+    """All that training needs to go on: pass it to `fit` in place of `params`.
+
+    `stopping` has only the evaluations on the schedule, so that the end of a call leaves no trace.
+    """
 
     params: PyTree
     optimizer_state: PyTree
@@ -37,8 +44,10 @@ class FitResult:
 
     @property
     def params(self) -> PyTree:
-        """The parameters after the last step."""
-        return self.state.params
+        """The parameters after the last step. Those of a diverged run are all NaN."""
+        if not is_traced(self.diverged) and not np.any(self.diverged):
+            return self.state.params
+        return _by_run(_spoiled, self.diverged, self.state.params)
 
     @property
     def diverged(self) -> jax.Array:
@@ -52,17 +61,24 @@ class FitResult:
 
     @property
     def best_params(self) -> PyTree:
-        return self._stopping.best_params
+        return self._best(self.state.params, self._stopping.best_params)
 
     @property
     def best_metric(self) -> jax.Array:
         """NaN if no metric was finite."""
-        return self._stopping.best_metric
+        best, metrics = self._stopping.best_metric, self.history.get("metric")
+        return best if metrics is None or not metrics.size else self._best(_last(metrics), best)
 
     @property
     def best_step(self) -> jax.Array:
         """The number of steps behind `best_params`; -1 if no metric was finite."""
-        return self._stopping.best_step
+        return self._best(self.steps, self._stopping.best_step)
+
+    def _best(self, last: PyTree, scheduled: PyTree) -> PyTree:
+        is_last = self._stopping.evaluations < 0
+        if not is_traced(is_last) and not np.any(is_last):
+            return scheduled
+        return _by_run(choose, is_last, last, scheduled)
 
     @property
     def _stopping(self) -> EarlyStoppingState:
@@ -73,7 +89,7 @@ class FitResult:
     def summary(self) -> dict[str, jax.Array]:
         """The numbers that `print` shows."""
         losses = self.history["loss"]
-        last = {"loss": losses[..., -1]} if losses.size and losses.dtype != object else {}
+        last = {"loss": losses[..., -1]} if losses.size and not _is_ragged(losses) else {}
         fields = {"steps": self.steps, **last, "diverged": self.diverged}
         if self.state.stopping is not None:
             fields |= {"best_metric": self.best_metric, "best_step": self.best_step}
@@ -81,3 +97,50 @@ class FitResult:
 
     def __repr__(self) -> str:
         return f"FitResult({', '.join(f'{name}={show(x)}' for name, x in self.summary().items())})"
+
+
+def marked(stopping: EarlyStoppingState, is_last_best: jax.Array) -> EarlyStoppingState:
+    """Record that the last step, evaluated off the schedule, beats the best of `stopping`.
+
+    The mark is a negative count of evaluations, since a new field would not fit stored states.
+    """
+    count = stopping.evaluations
+    return stopping._replace(evaluations=jnp.where(is_last_best, ~count, count))
+
+
+def unmarked(stopping: EarlyStoppingState) -> EarlyStoppingState:
+    return marked(stopping, stopping.evaluations < 0)
+
+
+def _last(history: Any) -> Any:
+    """Of each run. Runs of different lengths come from a sweep as an array of objects."""
+    if _is_ragged(history):
+        return np.vectorize(lambda x: np.asarray(x)[-1])(history)
+    return history[..., -1]
+
+
+def _spoiled(diverged: jax.Array, params: PyTree) -> PyTree:
+    leaves = Leaves.of(params)
+    weights = leaves.pick(leaves.trainable)
+    return leaves.replace(leaves.trainable, [choose(diverged, jnp.nan, w) for w in weights])
+
+
+def _by_run(function: Callable[..., PyTree], flags: jax.Array, *trees: PyTree) -> PyTree:
+    """`function(flags, *trees)`, also for the parts that a sweep holds as arrays of objects."""
+
+    def each(*parts: Any) -> Any:
+        runs = np.empty_like(parts[0])
+        for run in np.ndindex(runs.shape):
+            runs[run] = function(flags[run], *(x[run] for x in parts))
+        return runs
+
+    stacked = [jax.tree.map(lambda x: object if _is_ragged(x) else x, tree) for tree in trees]
+    return jax.tree.map(
+        lambda done, *parts: each(*parts) if done is object else done,
+        function(flags, *stacked),
+        *trees,
+    )
+
+
+def _is_ragged(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == object

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxreg._core.arguments import nonnegative, sign_of_mode, taint
 from jaxreg._core.compiled import Packed
 from jaxreg._core.data import as_arrays
-from jaxreg._core.dtypes import cast_like, is_array
+from jaxreg._core.dtypes import cast_like, is_array, widen
 from jaxreg._core.types import Mode, Number, PyTree
 
 
@@ -53,6 +53,10 @@ class EarlyStopping:
             since_best=jnp.array(0, jnp.int32),
         )
 
+    def resumed(self, state: EarlyStoppingState) -> EarlyStoppingState:
+        """`state` under this patience: a run that has stopped goes on only with a longer one."""
+        return state._replace(should_stop=_has_run_out(state.since_best, self.patience))
+
     def update(
         self,
         state: EarlyStoppingState,
@@ -81,9 +85,8 @@ def _updated(
     # The first evaluation has nothing to improve on, so even a NaN costs no patience.
     since_best = jnp.where(improved | (state.evaluations == 0), 0, state.since_best + 1)
     label = cast_like(state.evaluations if step is None else step, state.best_step)
-    run_out = cast_like(since_best, patience) >= jnp.maximum(patience, 1)
     after = EarlyStoppingState(
-        should_stop=state.should_stop | run_out,
+        should_stop=state.should_stop | _has_run_out(since_best, patience),
         best_params=choose(improved, params, state.best_params),
         best_metric=jnp.where(improved, metric, state.best_metric),
         best_step=jnp.where(improved, label, state.best_step),
@@ -91,6 +94,11 @@ def _updated(
         since_best=since_best,
     )
     return Packed.of(after)
+
+
+def _has_run_out(since_best: jax.Array, patience: Number) -> jax.Array:
+    patience = widen(patience)
+    return cast_like(since_best, patience) >= jnp.maximum(patience, 1)
 
 
 def early_stopping(patience: Number, *, mode: Mode = "min", min_delta: Number = 0) -> EarlyStopping:
@@ -112,9 +120,12 @@ def early_stopping(patience: Number, *, mode: Mode = "min", min_delta: Number = 
 
 
 def choose(condition: jax.Array, if_true: PyTree, if_false: PyTree) -> PyTree:
-    """`jnp.where` on the arrays of two trees."""
-    return jax.tree.map(
-        lambda a, b: jnp.where(condition, a, b) if is_array(a) or is_array(b) else a,
-        if_true,
-        if_false,
-    )
+    """`jnp.where` on the arrays of two trees, with `condition` along their leading axes."""
+
+    def where(a: Any, b: Any) -> Any:
+        if not is_array(a) and not is_array(b):
+            return a
+        rest = range(jnp.ndim(condition), max(jnp.ndim(a), jnp.ndim(b)))
+        return jnp.where(jnp.expand_dims(condition, rest), a, b)
+
+    return jax.tree.map(where, if_true, if_false)

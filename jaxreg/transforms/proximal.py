@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxreg._core.compiled import Snapshot
 from jaxreg._core.dtypes import wide_dtype
 from jaxreg._core.leaves import Leaves, pick, put
 from jaxreg._core.selection import Where, as_selection
@@ -51,7 +50,7 @@ def proximal(
     rates, decayed = setting("learning_rate", learning_rate), as_selection(decay_where)
     advance = method.advance
     if not isinstance(advance, jax.tree_util.Partial):
-        advance = jax.tree_util.Partial(Snapshot(advance))
+        advance = jax.tree_util.Partial(advance)
     decays = None if weight_decay is None else setting("weight_decay", weight_decay)
 
     def init(params: PyTree) -> ProximalState:

@@ -1,74 +1,163 @@
+import dataclasses
+import functools
 import gc
 import types
 import weakref
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
 
+import jaxreg
 from jaxreg._core.compiled import compiled, sparingly_jitted
+from tests.compilations import compilations
 
-SCALE = 1.0
+DATA, W = (np.ones((2, 1), np.float32), np.zeros(2, np.float32)), jnp.ones(1)
+settings = types.ModuleType("settings")
 
 
-@compiled
-def call(function, x):
+def _call(function, x):
     return function(x)
 
 
-def test_a_repeated_call_is_not_traced_again():
-    traces = []
-
-    def function(x):
-        traces.append(None)
-        return x + 1
-
-    assert [int(call(function, jnp.array(i))) for i in range(3)] == [1, 2, 3]
-    assert len(traces) == 1
+call = compiled(_call)
+CALLS = {"traced whole": call, "user calls only": compiled(_call, _call)}
 
 
-def scaled(x):
-    return SCALE * x
-
-
-def test_rebound_globals_and_closures_are_seen(monkeypatch):
-    settings, offset = {"power": 1}, jnp.array(0.0)
-
-    def function(x):
-        return scaled(x) ** settings["power"] + offset
-
-    two = jnp.array(2.0)
-    assert call(function, two) == 2
-    monkeypatch.setitem(globals(), "SCALE", 3.0)
-    assert call(function, two) == 6
-    settings["power"] = 2
-    assert call(function, two) == 36
-    offset = jnp.array(1.0)
-    assert call(function, two) == 37
-
-
+@dataclasses.dataclass(slots=True)
 class Scaler:
-    def __init__(self):
-        self.factor = 1.0
+    factor: float = 1.0
 
-    def apply(self, x):
+    def __call__(self, x):
+        return self._scaled(x)
+
+    def _scaled(self, x):
         return self.factor * x
 
 
-def test_changed_attributes_are_seen():
-    config, scaler = types.SimpleNamespace(loss=types.SimpleNamespace(factor=1.0)), Scaler()
-
-    def function(x):
-        return config.loss.factor * x
-
-    for factor in (1.0, 3.0):
-        config.loss.factor = scaler.factor = factor
-        assert call(function, jnp.array(2.0)) == call(scaler.apply, jnp.array(2.0)) == 2 * factor
+def through_an_object(wrap):
+    scaler = Scaler()
+    return wrap(scaler), functools.partial(setattr, scaler, "factor")
 
 
-def test_what_a_dead_function_held_is_released():
+def through_a_module():
+    return lambda x: getattr(settings, "a" + "b") * x, functools.partial(setattr, settings, "ab")
+
+
+def through_an_array(size):
+    array = np.ones(size, np.float32)
+    return lambda x: (x.sum() * array)[-1] * x / x.sum(), array.fill
+
+
+def through_a_new_array(size):
+    held = {}
+    return lambda x: held["a"][0] * x, lambda value: held.update(a=jnp.full(size, value))
+
+
+READERS = {
+    "a slots dataclass": lambda: through_an_object(lambda s: lambda x: s.factor * x),
+    "a method": lambda: through_an_object(lambda s: s.__call__),
+    "a partial": lambda: through_an_object(lambda s: functools.partial(Scaler.__call__, s)),
+    "a module": through_a_module,
+    "a small array changed in place": lambda: through_an_array(2),
+    "a large array changed in place": lambda: through_an_array(2000),
+    "a new small array": lambda: through_a_new_array(2),
+    "a new large array": lambda: through_a_new_array(2000),
+    "a callable object": lambda: through_an_object(lambda s: s),
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("kind", CALLS)
+def test_a_changed_number_is_used_however_it_is_read(kind, reader):
+    function, change = READERS[reader]()
+    for factor in (1.0, 3.0, 1.0):
+        change(factor)
+        assert CALLS[kind](function, W) == factor
+
+
+def fitted(loss=lambda w, *_: w.sum(), optimizer=None, **options):
+    optimizer = optimizer or optax.sgd(1.0)
+    return jaxreg.fit(loss, 0 * W, optimizer, DATA, key=0, steps=1, **options)
+
+
+def with_custom_gradient(scale):
+    identity = jax.custom_vjp(lambda x: x)
+    identity.defvjp(lambda x: (x, None), lambda _, cotangent: (scale(cotangent),))
+    return identity
+
+
+def uses_of(scale):
+    """Each returns the factor of `scale`, and makes its functions only once."""
+    model, reverser = lambda w, x: scale(x) @ w, with_custom_gradient(scale)
+    loss, run = lambda w, *_: scale(w).sum(), lambda hyper, key: scale(hyper)
+    reversed_loss = lambda w, *_: reverser(w).sum()  # noqa: E731
+    scheduled = optax.sgd(lambda step: scale(1.0))
+    return {
+        "sweep": lambda: jaxreg.sweep(run, [1.0], key=0).outputs,
+        "optimizer": lambda: -fitted(optimizer=scheduled).params,
+        "metric": lambda: -fitted(validation=DATA, metric_fn=loss).best_metric,
+        "custom derivative": lambda: -fitted(reversed_loss).params,
+        "bagging": lambda: (
+            -jaxreg.bagging(loss, 0 * W, optax.sgd(1.0), DATA, key=0, members=1, steps=1).params
+        ),
+        "ensemble": lambda: jaxreg.ensemble_prediction(model, W[None], DATA[0]).mean[0],
+        "jacobian": lambda: jaxreg.jacobian_norms(model, W, DATA[0])[0] ** 0.5,
+        "fit": lambda: -fitted(loss).params,
+    }
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", uses_of(None))
+def test_public_functions_use_a_changed_number_and_compile_only_then(name):
+    scaler = Scaler()
+    use = uses_of(scaler)[name]
+    for scaler.factor in (1.0, 3.0):
+        assert use() == scaler.factor
+    with compilations() as compiled:
+        scaler.factor = 1.0
+        results = use(), uses_of(Scaler())[name]()
+    assert results == (1, 1) and not compiled
+
+
+@pytest.mark.parametrize("kind", CALLS)
+def test_an_eager_gradient_uses_a_changed_rule_and_compiles_only_then(kind):
+    scaler = Scaler()
+    gradient = jax.grad(functools.partial(CALLS[kind], with_custom_gradient(scaler)))
+    for scaler.factor in (1.0, 3.0):
+        assert gradient(1.0) == scaler.factor
+    with compilations() as compiled:
+        result = gradient(2.0)
+    assert result == 3 and not compiled
+
+
+def test_each_callback_gets_its_own_calls_without_a_new_compilation():
+    def logging_to(log):
+        return lambda x: jax.debug.callback(lambda x: log.append(int(x)), x)
+
+    logs = [], []
+    functions = list(map(logging_to, logs))
+    call(functions[0], np.int32(1)), call(functions[1], np.int32(2))
+    with compilations() as compiled:
+        call(functions[0], np.int32(3))
+    jax.effects_barrier()
+    assert (logs, compiled) == (([1, 3], [2]), [])
+
+
+@pytest.mark.parametrize("kind", CALLS)
+def test_settings_of_jax_are_part_of_a_program(kind):
+    assert CALLS[kind](lambda x: x + jnp.ones(()), np.int32(1)).dtype == np.float32
+    with jax.enable_x64(True):
+        assert CALLS[kind](lambda x: x + jnp.ones(()), np.int32(1)).dtype == np.float64
+
+
+@pytest.mark.parametrize("kind", CALLS)
+def test_what_a_dead_function_held_is_released(kind):
     def run():
-        data = jnp.ones(3)
-        call(lambda x: x + data, jnp.ones(3))
+        data = jnp.ones(2**21)
+        CALLS[kind](lambda x: x + data, W)
         return weakref.ref(data)
 
     held = run()
@@ -76,9 +165,10 @@ def test_what_a_dead_function_held_is_released():
     assert held() is None
 
 
-def test_closures_over_tracers_do_not_leak():
+@pytest.mark.parametrize("kind", CALLS)
+def test_closures_over_tracers_do_not_leak(kind):
     with jax.checking_leaks():
-        result = jax.vmap(lambda a: call(lambda x: a * x, jnp.array(2.0)))(jnp.arange(3.0))
+        result = jax.vmap(lambda a: CALLS[kind](lambda x: a * x, jnp.array(2.0)))(jnp.arange(3.0))
     assert result.tolist() == [0, 2, 4]
 
 

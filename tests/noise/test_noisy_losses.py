@@ -122,13 +122,10 @@ def test_each_draw_gives_the_inner_loss_its_own_key(options):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("options", OPTIONS[:3])
-def test_fit_still_matches_a_column_with_a_vector(options):
+def test_fit_still_sees_a_column_meet_a_vector(options):
     loss = jaxreg.with_weight_noise(squared_loss, 0.01, **options)
-    vector, column = (
-        jaxreg.fit(loss, init_mlp(3, 1), optax.sgd(0.1), (X, y), key=0, steps=3).params
-        for y in (Y[:, 0], Y[:, :1])
-    )
-    assert_close(vector, column)
+    with pytest.raises(ValueError, match="meets a vector of shape"):
+        jaxreg.fit(loss, init_mlp(3, 1), optax.sgd(0.1), (X, Y[:, 0]), key=0, steps=3)
 
 
 @pytest.mark.parametrize("options", [{}, {"samples": 2, "antithetic": True}])

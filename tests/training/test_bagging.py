@@ -74,7 +74,7 @@ def test_a_member_equals_fit_on_its_sample_with_equinox_and_a_link(shared):
         return jax.vmap(model)(x)
 
     def loss(model, batch, key):
-        return jnp.mean((apply_fn(model, batch[0]) - batch[1]) ** 2)
+        return jnp.mean((apply_fn(model, batch[0])[:, 0] - batch[1]) ** 2)
 
     optimizer = optax.chain(jaxreg.add_jacobian_penalty(apply_fn, 0.1), optax.sgd(0.03))
     init = start if shared else lambda key: start

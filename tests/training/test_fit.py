@@ -12,7 +12,6 @@ from flax import nnx
 import jaxreg
 from tests.support import (
     assert_close,
-    assert_equal,
     brute_force_norms,
     descend,
     init_mlp,
@@ -129,14 +128,10 @@ def test_divergence_is_flagged():
     assert fit(optax.sgd(jnp.inf), steps=1).diverged
 
 
-@pytest.mark.parametrize("column_outputs", [False, True])
-@pytest.mark.parametrize(
-    "targets", [Y, Y[:, 0], Y[:, 0].tolist(), pd.Series(Y[:, 0]), pd.DataFrame(np.asarray(Y))]
-)
-def test_columns_and_vectors_never_broadcast_to_a_square(targets, column_outputs):
+@pytest.mark.parametrize("targets", [Y[:, 0].tolist(), pd.Series(Y[:, 0])])
+def test_lists_and_tables_train_as_arrays_do(targets):
     def loss(params, batch, key=None):
-        outputs = mlp(params, batch[0])
-        return jnp.mean(((outputs if column_outputs else outputs[:, 0]) - batch[1]) ** 2)
+        return jnp.mean((mlp(params, batch[0])[:, 0] - batch[1]) ** 2)
 
     data = (pd.DataFrame(np.asarray(X)), targets)
     result = fit(data=data, loss=loss, validation=data, metric_fn=loss, eval_every=12)
@@ -144,34 +139,22 @@ def test_columns_and_vectors_never_broadcast_to_a_square(targets, column_outputs
     assert_close((result.params, result.best_metric), (expected, squared_loss(expected, (X, Y))))
 
 
-def test_a_column_of_class_labels():
-    def loss(params, batch, key):
-        return optax.softmax_cross_entropy_with_integer_labels(
-            mlp(params, batch[0]), batch[1]
-        ).mean()
-
-    labels = np.arange(10) % 2
-    results = [
-        fit(params=init_mlp(3, 2), data=(X, y), loss=loss) for y in (labels, labels[:, None])
-    ]
-    assert_equal(*results)
+@pytest.mark.parametrize("opaque_mode", [False, True])
+def test_sharpness_aware_minimization_takes_the_gradient_at_the_worst_neighbour(opaque_mode):
+    ascent = optax.chain(optax.contrib.normalize(), optax.sgd(0.05))
+    optimizer = optax.contrib.sam(SGD, ascent, opaque_mode=opaque_mode)
+    gradient = jax.grad(squared_loss)(PARAMS, (X, Y))
+    worst = optax.tree.add_scale(PARAMS, 0.05 / optax.tree.norm(gradient), gradient)
+    expected = optax.tree.add_scale(PARAMS, -0.1, jax.grad(squared_loss)(worst, (X, Y)))
+    assert_close(fit(optimizer, steps=1 if opaque_mode else 2).params, expected)
 
 
-def test_a_refused_vector_becomes_a_column_only_for_a_single_output():
-    def loss(params, batch, key):
-        return optax.squared_error(mlp(params, batch[0]), batch[1]).mean()
+def test_a_run_too_large_for_memory_is_refused_before_it_starts(on_cpu):
+    def loss(w, batch, key):
+        return jnp.sort(w * jnp.arange(2e6)[:, None] * jnp.arange(1e6)[None, :])[:, 5].sum()
 
-    assert_close(fit(data=(X, Y[:, 0]), loss=loss).params, fit().params)
-    with pytest.raises((TypeError, ValueError), match="broadcasting"):
-        fit(params=init_mlp(3, 2), data=(X, Y[:, 0]))
-
-
-def test_a_loss_that_is_pairwise_on_purpose_is_left_alone():
-    def loss(params, batch, key=None):
-        return jnp.mean((mlp(params, batch[0]) - batch[1][None, :]) ** 2)
-
-    expected = descend(SGD, lambda p: loss(p, (X, Y[:, 0])), PARAMS, 12)
-    assert_close(fit(data=(X, Y[:, 0]), loss=loss).params, expected)
+    with pytest.raises(MemoryError, match=r"needs [\d.]+ TB of memory"):
+        fit(params=1.0, loss=lambda w, *rest: w * loss(jax.lax.stop_gradient(w), *rest))
 
 
 def equinox_model():

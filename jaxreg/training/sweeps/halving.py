@@ -90,8 +90,8 @@ def successive_halving(
             )
 
     session.result(np.arange(1)).mean(name)  # A wrong name fails now, not after the first rung.
-    session.open_folder(**{"halving settings": [name, mode, ends, sizes]})
-    return session.with_progress(int(np.dot(sizes, lengths)), climb, result)
+    with session.folder(**{"halving settings": [name, mode, ends, sizes]}):
+        return session.with_progress(int(np.dot(sizes, lengths)), climb, result)
 
 
 def _schedule(steps: int, factor: float, rungs: int) -> tuple[int, list[int]]:

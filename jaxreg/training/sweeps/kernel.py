@@ -1,18 +1,20 @@
 """The program for a chunk of configurations, with all their folds and repeats."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg._core.broadcasts import refuse_all_pairs_in
 from jaxreg._core.chunks import map_in_chunks
-from jaxreg._core.compiled import Packed
+from jaxreg._core.compiled import MOST_PROGRAMS, Packed, jax_settings
+from jaxreg._core.fingerprints import Staged, stage
 from jaxreg._core.keys import as_raw_keys, as_typed_keys, salted
-from jaxreg._core.program import Program, trace
 from jaxreg._core.sharding import take_rows
 from jaxreg._core.types import PyTree
 from jaxreg.training.folds import Folds
@@ -29,12 +31,13 @@ class Replicates(NamedTuple):
 
 
 class Shared(NamedTuple):
-    """What all configurations have in common."""
+    """What all configurations have in common. `closure` is that of their `Kernel`."""
 
     key: jax.Array
     args: Any
     data: PyTree
     replicates: list[Replicates]
+    closure: Any = None
 
     @classmethod
     def of(cls, key: jax.Array, args: PyTree, folds: Folds | None, repeats: int) -> "Shared":
@@ -46,13 +49,6 @@ class Shared(NamedTuple):
             rows = jax.tree.map(lambda *x: jnp.repeat(jnp.stack(x), repeats, 0), *alike)
             replicates.append(Replicates(np.resize(numbers, len(rows[0])), rows))
         return cls(key, Packed.of(args), folds.data, replicates)
-
-    def unpacked(self) -> "Shared":
-        """With the functions among `args` as leaves, where `compiled` can see what they read."""
-        return self._replace(args=self.args.unpack())
-
-    def packed(self) -> "Shared":
-        return self._replace(args=Packed.of(self.args))
 
     def arguments(self, replicate: Replicates, *, varies_key: bool) -> tuple[Any, ...]:
         """The key, sets and `args` of one fold and repeat. The first repeat has the user's key."""
@@ -87,17 +83,17 @@ class Kernel:
     are lists over the sizes of fold, with the replicates on axis 1.
     """
 
-    programs: list[Program]
+    programs: list[Staged]
+    closure: list[list[Any]]
     structures: list[Any]
     carried: list[PyTree]
     mesh: jax.sharding.Mesh | None
     varies_key: bool
-    compiled: dict[tuple[int, int], Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, lane: Lane, hyper: Packed, shared: Shared, mesh: Any) -> "Kernel":
         """`hyper` is one configuration."""
-        kernel = cls([], [], [], mesh, lane.repeats > 1)
+        kernel = cls([], [], [], [], mesh, lane.repeats > 1)
 
         def work(hyper: Packed, carried: Any, key: jax.Array, sets: Any, args: Packed) -> Any:
             state = carried and as_typed_keys(carried.unpack())
@@ -115,8 +111,11 @@ class Kernel:
                 rest = shared.arguments(first, varies_key=False)
                 carried = jax.eval_shape(start, hyper, *rest)
                 zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), carried)
-                program, structure = trace(work, hyper, zeros, *rest, opened=())
+                program, closure, structure = stage(work, hyper, zeros, *rest)
+                settings = len(jax.tree.leaves((hyper, zeros, rest[0])))
+                _refuse_all_pairs(program, settings)
                 kernel.programs.append(program)
+                kernel.closure.append(closure)
                 kernel.structures.append(structure)
                 kernel.carried.append(carried)
 
@@ -130,7 +129,7 @@ class Kernel:
 
     def result_types(self, rows: int, shared: Shared) -> list[PyTree]:
         types = [
-            structure.unflatten(value.aval for value in program.outputs)
+            structure.unflatten(atom.aval for atom in program.jaxpr.outvars)
             for program, structure in zip(self.programs, self.structures, strict=True)
         ]
         return _stacked_types(types, rows, shared)
@@ -140,12 +139,14 @@ class Kernel:
     ) -> list[PyTree]:
         """Run the lanes, with at most `at_once` replicates side by side."""
 
-        def of_size(program: Program, structure: Any, replicates: Replicates, carried: Any) -> Any:
+        def of_size(
+            program: Staged, closure: Any, structure: Any, replicates: Replicates, carried: Any
+        ) -> Any:
             def replicate(item: tuple[Replicates, Any]) -> PyTree:
                 rest = jax.tree.leaves(shared.arguments(item[0], varies_key=self.varies_key))
 
                 def lane(own: PyTree) -> PyTree:
-                    results = program.run([*jax.tree.leaves(own), *rest])
+                    results = program(closure, [*jax.tree.leaves(own), *rest])
                     return structure.unflatten(map(jnp.asarray, results))
 
                 return _vectorized(lane, rows)((hyper, item[1]))
@@ -156,12 +157,17 @@ class Kernel:
             return _swapped(map_in_chunks(some, (replicates, _swapped(carried)), at_once))
 
         rows = len(hyper.arrays[0])
-        return list(map(of_size, self.programs, self.structures, shared.replicates, carried))
+        columns = self.programs, shared.closure, self.structures, shared.replicates, carried
+        return list(map(of_size, *columns))
 
     def executable(self, lanes: int, at_once: int, hyper: Packed, shared: Shared) -> Any:
         """`chunk`, compiled for `lanes` configurations on each device, on the arguments' leaves."""
-        if (lanes, at_once) in self.compiled:
-            return self.compiled[lanes, at_once]
+        layout = tuple(
+            tuple((jax.typeof(x), x.sharding) for x in jax.tree.leaves(part)) for part in shared
+        )
+        key = (*self.programs, layout, self.mesh, self.varies_key, lanes, at_once, jax_settings())
+        if slot := _executable_slot(key):
+            return slot[0]
         rows = lanes * self.devices
         own = (
             jax.tree.map(
@@ -183,7 +189,8 @@ class Kernel:
                 function, in_shardings=[jax.NamedSharding(self.mesh, x) for x in specs]
             )
         lowered = program.lower(jax.tree.leaves(own), jax.tree.leaves(shared))
-        return self.compiled.setdefault((lanes, at_once), lowered.compile())
+        slot.append(lowered.compile())
+        return slot[0]
 
     def _spread(self, function: Callable[..., Any], own: Any, results: Any) -> Callable[..., Any]:
         if self.mesh is None:
@@ -192,6 +199,19 @@ class Kernel:
         return jax.shard_map(
             function, mesh=self.mesh, in_specs=(own, jax.P()), out_specs=results, check_vma=False
         )
+
+
+@functools.lru_cache(MOST_PROGRAMS)
+def _executable_slot(key: Hashable) -> list[Any]:
+    return []
+
+
+@functools.lru_cache(MOST_PROGRAMS)
+def _refuse_all_pairs(program: Staged, settings: int) -> None:
+    """The first `settings` arguments of a lane are not data."""
+    arguments = len(program.jaxpr.invars) - len(program.constants)
+    is_data = [True] * len(program.constants) + [i >= settings for i in range(arguments)]
+    refuse_all_pairs_in(program.jaxpr, is_data)
 
 
 def _settings(hyper: Packed) -> PyTree:

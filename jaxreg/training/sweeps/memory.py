@@ -1,5 +1,6 @@
 """How many configurations run at once."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -8,9 +9,10 @@ import numpy as np
 
 from jaxreg._backend.memory import chunk_elements, free_bytes, launch_bound_elements
 from jaxreg._backend.platform import default_device, is_cpu
-from jaxreg._core.compiled import Packed
-from jaxreg._core.display import with_prefix
+from jaxreg._core.compiled import MOST_PROGRAMS, Packed
+from jaxreg._core.display import in_bytes
 from jaxreg._core.dtypes import is_float
+from jaxreg._core.fingerprints import Staged
 from jaxreg._core.program import Program
 from jaxreg._core.types import PyTree
 from jaxreg.training.sweeps.devices import agreed
@@ -40,10 +42,6 @@ def bytes_per_device(tree: PyTree) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
 
 
-def in_bytes(size: int) -> str:
-    return f"{with_prefix(size)}B" if size >= 1000 else f"{size} B"
-
-
 def likely_lanes(kernel: Kernel, shared: Shared) -> int:
     """A CPU is quickest on lanes that fit its cache, unless reading their data costs more."""
     return max(max(chunk_elements(), 4 * size_of(shared)) // _lane_elements(kernel), 1)
@@ -63,9 +61,10 @@ def _lane_elements(kernel: Kernel) -> int:
     return max(1, *map(_elements, kernel.programs))
 
 
-def _elements(program: Program) -> int:
+@functools.lru_cache(MOST_PROGRAMS)
+def _elements(program: Staged) -> int:
     """What a lane holds. Integer work, such as the shuffle in `fit`, is not summed, as it fuses."""
-    values = [x for op, _ in program.all_ops() for x in op.outputs]
+    values = [x for op, _ in Program.of(program.jaxpr, ()).all_ops() for x in op.outputs]
     floats = sum(x.size for x in values if is_float(x.aval))
     return max([floats, *(x.size for x in values)])
 

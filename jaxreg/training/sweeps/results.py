@@ -22,15 +22,23 @@ from jaxreg.training.sweeps.stacking import restacked
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class Configuration:
-    """One row of a sweep."""
+    """One row of a sweep. It prints the mean of each score over the folds and repeats."""
 
     hyperparams: PyTree
     outputs: PyTree
     index: int
+    means: tuple[tuple[str, float], ...] = dataclasses.field(default=(), metadata={"static": True})
 
     def __repr__(self) -> str:
-        hyperparams, outputs = summarize(self.hyperparams), summarize(_printable(self.outputs))
-        return f"Configuration {self.index}: {hyperparams} -> {outputs}"
+        means = {name: np.float64(mean) for name, mean in self.means}
+        outputs = _printable(self.outputs)
+        if "" in means:
+            outputs = means[""]
+        elif means:
+            nested = {name.split("/")[0] for name in means}
+            others = outputs.items() if isinstance(outputs, dict) else ()
+            outputs = means | {name: x for name, x in others if name not in nested}
+        return f"Configuration {self.index}: {summarize(self.hyperparams)} -> {summarize(outputs)}"
 
 
 @jax.tree_util.register_dataclass
@@ -86,11 +94,14 @@ class SweepResult:
         if simplest is not None:
             if self.steps is not None:
                 finalists = finalists[self.steps[finalists] == self.steps[index]]
-            means = self.mean(name)
-            close = finalists[abs(means[finalists] - means[index]) <= self.stderr(name)[index]]
+            scores = self.mean(name)
+            close = finalists[abs(scores[finalists] - scores[index]) <= self.stderr(name)[index]]
             index = close[np.argmax(self._simplicity(simplest)[close])]
         hyperparams, outputs = rows_of((self.hyperparams, self.outputs), index)
-        return Configuration(resolved(hyperparams), restacked(outputs), int(index))
+        names = scalars_of(self.outputs, (len(self.diverged), *self._runs))
+        has_axes = self.fold_sizes or self.repeats
+        means = tuple((x, float(self.mean(x)[index])) for x in names if has_axes)
+        return Configuration(resolved(hyperparams), restacked(outputs), int(index), means)
 
     def ranking(self, name: str = "", mode: Mode = "min", *, top: int = 10) -> "SweepResult":
         """The `top` configurations, best first. Print it."""
@@ -119,7 +130,7 @@ class SweepResult:
         return len(self.fold_sizes) or 1, self.repeats or 1
 
     def _values(self, name: str) -> np.ndarray:
-        scalars = _scalars(self.outputs, (len(self.diverged), *self._runs))
+        scalars = scalars_of(self.outputs, (len(self.diverged), *self._runs))
         if name not in scalars:
             raise ValueError(
                 f"{name!r} is not an output with one number per configuration; "
@@ -136,7 +147,7 @@ class SweepResult:
             is_plain = all(isinstance(each, int | float) for each in x.options)
             return np.array(x.options if is_plain else list(map(label, x.options)))[x.codes]
 
-        return _scalars(
+        return scalars_of(
             jax.tree.map(shown, self.hyperparams, is_leaf=is_static), (len(self.diverged),)
         )
 
@@ -149,7 +160,7 @@ class SweepResult:
     def _columns(self) -> list[tuple[str, np.ndarray]]:
         columns = list(self.settings().items())
         columns += [] if self.steps is None else [("trained", self.steps)]
-        for name, values in _scalars(self.outputs, (len(self.diverged), *self._runs)).items():
+        for name, values in scalars_of(self.outputs, (len(self.diverged), *self._runs)).items():
             if name == "diverged":
                 continue
             if not self.has_stderr:
@@ -184,7 +195,7 @@ def _printable(outputs: PyTree) -> PyTree:
     return jax.tree.map(brief, outputs, is_leaf=lambda node: isinstance(node, FitResult | FitState))
 
 
-def _scalars(tree: PyTree, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
+def scalars_of(tree: PyTree, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
     """The leaves with one entry for each run."""
     leaves = Leaves.of(_printable(tree))
     return {

@@ -2,12 +2,13 @@
 
 __lazy_modules__ = ["tqdm"]
 
+import contextlib
 import dataclasses
 import functools
 import os
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,19 +20,19 @@ from jaxreg._core.arguments import count
 from jaxreg._core.chunks import map_in_chunks
 from jaxreg._core.compiled import Packed, compiled
 from jaxreg._core.data import as_arrays
-from jaxreg._core.display import is_traced
+from jaxreg._core.display import in_bytes, is_traced
 from jaxreg._core.keys import as_key, as_raw_keys, as_typed_keys
 from jaxreg._core.tables import require_one_order
-from jaxreg._core.targets import warn_if_crossed
 from jaxreg._core.types import Key, PyTree
 from jaxreg.training.folds import Folds
 from jaxreg.training.sweeps import memory
 from jaxreg.training.sweeps.devices import agreed, fetched, in_order, mesh_for, placed, thread_count
 from jaxreg.training.sweeps.kernel import AXIS, Kernel, Lane, Shared
+from jaxreg.training.sweeps.provenance import Provenance, disagreement, sample_of
 from jaxreg.training.sweeps.results import SweepInterrupted, SweepResult
 from jaxreg.training.sweeps.settings import as_table, groups_of, is_static, rows_of, sealed
 from jaxreg.training.sweeps.stacking import assembled
-from jaxreg.training.sweeps.storage import Folder, digest
+from jaxreg.training.sweeps.storage import Folder, StoredChunk, digest, opened_folder
 
 # A save takes up to a tenth of a second, so automatic chunks that are quicker are saved together.
 SECONDS_BETWEEN_SAVES = 5.0
@@ -51,6 +52,7 @@ class Options(NamedTuple):
     checkpoint: str | os.PathLike[str] | None = None
     tag: str = ""
     progress: bool | None = None
+    verify: bool = True
 
 
 @dataclasses.dataclass
@@ -60,8 +62,10 @@ class Group:
     members: np.ndarray
     hyper: Packed
     kernel: Any = None
+    closure: Any = None
     results: Any = None
     chunk: Any = None
+    provenance: Any = None
 
 
 class Session:
@@ -101,23 +105,26 @@ class Session:
         if is_traced((self.table, self._shared, jnp.negative(0))):
             return False
         mesh = mesh_for(self.options.devices, min(self._most or self.size, self.size), self._shared)
-        self._shared = placed(self._shared, mesh)
+        unplaced, self._shared = self._shared, placed(self._shared, mesh)
         for group in self.groups:
-            arguments = rows_of(group.hyper, 0).unpack(), self._shared.unpacked()
-            group.kernel = _kernel(self._lane, *arguments, mesh)
-            if group.kernel is None:
+            hyper = rows_of(group.hyper, 0)
+            group.kernel = plain = Kernel.of(self._lane, hyper, self._shared, mesh)
+            if is_traced(group.kernel.closure):
                 return False
-            warn_if_crossed(group.kernel.programs[0])
+            if self.options.checkpoint is not None:
+                plain = plain if mesh is None else Kernel.of(self._lane, hyper, unplaced, None)
+                group.provenance = Provenance.of(plain)
+            group.closure = placed(group.kernel.closure, mesh)
         types = self._result_types()
         free, given = memory.usable_bytes(mesh), self.options.memory_limit
         if memory.size_of(types) > free:
             raise MemoryError(
                 f"the outputs of all {self.size} configurations take "
-                f"{memory.in_bytes(memory.size_of(types))}, but {memory.in_bytes(free)} are free. "
+                f"{in_bytes(memory.size_of(types))}, but {in_bytes(free)} are free. "
                 "Return less from run, and train the winner again"
             )
         # XLA counts the data as a part of each chunk, and it is on the device already.
-        resident = memory.bytes_per_device(self._shared)
+        resident = memory.bytes_per_device((self._shared, self.groups[0].closure))
         limit = free + resident if given is None else count("memory_limit", given)
         is_free = self.options.devices is None and not self._most
         threads = thread_count(mesh, self._shared) if is_free else 1
@@ -128,7 +135,7 @@ class Session:
             group.chunk = memory.compile_chunk(
                 group.kernel,
                 group.hyper,
-                self._shared,
+                self._shared._replace(closure=group.closure),
                 rows=rows,
                 most=self._most,
                 limit=limit,
@@ -137,18 +144,20 @@ class Session:
             group.results = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), each)
         return True
 
-    def open_folder(self, **identity: Any) -> None:
-        """Claim the checkpoint folder, if there is one, once the arguments are known to be good."""
-        if self.options.checkpoint is not None:
-            self._folder = Folder(self.options.checkpoint, self._identity() | identity)
+    @contextlib.contextmanager
+    def folder(self, **identity: Any) -> Iterator[None]:
+        """Hold the checkpoint folder, if there is one, once the arguments are known to be good."""
+        if self.options.checkpoint is None:
+            yield
+            return
+        with opened_folder(self.options.checkpoint, self._identity() | identity) as self._folder:
+            yield
 
     def run_traced(self) -> SweepResult:
         if self.options.checkpoint is not None:
             raise ValueError("a sweep under jit, vmap or grad cannot write a checkpoint")
         for group in self.groups:
-            group.results = _run_traced(
-                self._lane, group.hyper.unpack(), self._shared.unpacked(), self._most
-            )
+            group.results = _run_traced(self._lane, group.hyper, self._shared, self._most)
         self.finished[:] = True
         return self.result()
 
@@ -196,11 +205,14 @@ class Session:
                 rows: np.ndarray, new: list[Any], group: Group = group, arrays: Any = arrays
             ) -> None:
                 for array, values in zip(arrays, new, strict=True):
-                    array[rows] = values[: len(rows)]
+                    array[rows] = values
                 self.finished[group.members[rows]] = True
                 on_finish(group.members[rows])
 
-            for rows, saved in self._folder.chunks(part, arrays) if self._folder else ():
+            stored = self._folder.chunks(part, arrays) if self._folder else []
+            if stored and self.options.verify:
+                self._verify(group, stored, carry)
+            for rows, saved, _ in stored:
                 record(rows, saved)
                 is_due[rows] = False
                 self._bar.total -= cost * len(rows)
@@ -232,26 +244,18 @@ class Session:
         cost: int,
     ) -> None:
         unsaved: list[np.ndarray] = []
-        saved_at, size = time.monotonic(), group.chunk.rows
-        carried = [carry and Packed.of(carry(outputs.unpack())) for outputs, _ in group.results]
+        saved_at = time.monotonic()
 
         def save() -> None:
             if self._folder and unsaved:
                 rows = np.concatenate(unsaved)
-                self._folder.save(part, rows, rows_of(jax.tree.leaves(group.results), rows))
+                arrays = rows_of(jax.tree.leaves(group.results), rows)
+                self._folder.save(part, StoredChunk(rows, arrays, group.provenance))
                 unsaved.clear()
 
-        def call(rows: np.ndarray) -> Callable[[], PyTree]:
-            own = jax.tree.leaves(rows_of((group.hyper, carried), np.resize(rows, size)))
-            arguments = placed(own, group.kernel.mesh, AXIS), jax.tree.leaves(self._shared)
-            return functools.partial(group.chunk.executable, *arguments)
-
-        chunks = [due[start : start + size] for start in range(0, len(due), size)]
         try:
-            for rows, results in zip(
-                chunks, in_order(map(call, chunks), group.chunk.threads), strict=True
-            ):
-                record(rows, fetched(results))
+            for rows, results in self._computed(group, due, carry):
+                record(rows, results)
                 unsaved.append(rows)
                 self._bar.update(cost * len(rows))
                 waited = time.monotonic() - saved_at
@@ -263,6 +267,46 @@ class Session:
                 save()
             raise
         save()
+
+    def _computed(
+        self, group: Group, due: np.ndarray, carry: Any
+    ) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
+        """For each chunk of the rows that are `due`: its rows, and the arrays of their results."""
+        size = group.chunk.rows
+        carried = [carry and Packed.of(carry(outputs.unpack())) for outputs, _ in group.results]
+        shared = jax.tree.leaves(self._shared._replace(closure=group.closure))
+
+        def call(rows: np.ndarray) -> Callable[[], PyTree]:
+            own = jax.tree.leaves(rows_of((group.hyper, carried), np.resize(rows, size)))
+            own = placed(own, group.kernel.mesh, AXIS)
+            return functools.partial(group.chunk.executable, own, shared)
+
+        chunks = [due[start : start + size] for start in range(0, len(due), size)]
+        results = in_order(map(call, chunks), group.chunk.threads)
+        for rows, arrays in zip(chunks, results, strict=True):
+            yield rows, [x[: len(rows)] for x in fetched(arrays)]
+
+    def _verify(self, group: Group, stored: list[StoredChunk], carry: Any) -> None:
+        """Raise unless `run` still computes the stored results."""
+        now, cause = group.provenance, None
+        unsure = [x for x in stored if not x.provenance or x.provenance.program != now.program]
+        is_edited = any(
+            x.provenance and x.provenance.environment == now.environment for x in unsure
+        )
+        if agreed(np.bool_(is_edited)):
+            cause = "its code, a value that it reads, or a static setting has changed"
+        elif agreed(np.bool_(bool(unsure))):
+            sample = sample_of(np.concatenate([chunk.rows for chunk in unsure or stored]))
+            cause = disagreement(
+                _picked([chunk[:2] for chunk in stored], sample, group.results),
+                _picked(list(self._computed(group, sample, carry)), sample, group.results),
+            )
+        if cause:
+            raise ValueError(
+                f"{self.options.checkpoint} has the results of another run: {cause}. It has been "
+                "left as it is; use a new folder. If you know that run means what it did, as after "
+                "an upgrade, pass verify=False"
+            )
 
     def _hyper(self, members: np.ndarray) -> Packed:
         """A group's columns of numbers, and its static settings as they are."""
@@ -294,17 +338,17 @@ class Session:
         }
 
 
-@compiled
-def _kernel(lane: Lane, hyper: PyTree, shared: Shared, mesh: Any) -> Kernel | None:
-    """Nothing is computed: `compiled` keeps the kernel for as long as it is valid."""
-    kernel = Kernel.of(lane, Packed.of(hyper), shared.packed(), mesh)
-    return None if any(program.has_tracers() for program in kernel.programs) else kernel
+def _picked(chunks: list[Any], rows: np.ndarray, like: PyTree) -> PyTree:
+    """The results for `rows` in the structure of `like`, from chunks of (rows, arrays)."""
+    where = {row: (arrays, i) for held, arrays in chunks for i, row in enumerate(held)}
+    picked = [[x[i] for x in arrays] for arrays, i in map(where.__getitem__, rows)]
+    return jax.tree.unflatten(jax.tree.structure(like), map(np.stack, zip(*picked, strict=True)))
 
 
 @compiled
-def _run_traced(lane: Lane, hyper: PyTree, shared: Shared, most: int | None) -> list[PyTree]:
-    hyper, shared = Packed.of(hyper), shared.packed()
+def _run_traced(lane: Lane, hyper: Packed, shared: Shared, most: int | None) -> list[PyTree]:
     kernel = Kernel.of(lane, rows_of(hyper, 0), shared, None)
+    shared = shared._replace(closure=kernel.closure)
     lanes, replicates = memory.likely_lanes(kernel, shared), len(shared.replicates[0].repeat)
     at_once, most = (replicates, most) if most else (lanes, max(lanes // replicates, 1))
     return map_in_chunks(lambda x: kernel.chunk(x, kernel.carried, shared, at_once), hyper, most)

@@ -89,7 +89,7 @@ def resolved(hyper: PyTree) -> PyTree:
 
 
 def sealed(value: Any) -> Any:
-    """A static setting as one leaf, which `compiled` compares by what it holds."""
+    """A static setting as one leaf, so that the arrays and numbers in it are not traced."""
     return functools.partial(_seal, value)
 
 

@@ -3,8 +3,9 @@
 Both are renamed into place when complete, so a kill leaves nothing half written under its name.
 """
 
-__lazy_modules__ = ["orbax.checkpoint"]
+__lazy_modules__ = ["filelock", "orbax.checkpoint"]
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -12,8 +13,9 @@ import os
 import pathlib
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+import filelock
 import jax
 import numpy as np
 import orbax.checkpoint
@@ -23,73 +25,124 @@ from jaxreg._core.dtypes import is_array
 from jaxreg._core.keys import as_raw_keys
 from jaxreg._core.leaves import Leaves
 from jaxreg._core.types import PyTree
-from jaxreg.training.sweeps.devices import fetched
+from jaxreg.training.sweeps.devices import agreed, fetched
+from jaxreg.training.sweeps.provenance import Provenance
 from jaxreg.training.sweeps.settings import is_static
 
-FORMAT = 1
-_MANIFEST, _DRAFT = "sweep.json", "sweep.json.draft"
+FORMAT = 2
+_MANIFEST, _DRAFT, _LOCK = "sweep.json", "sweep.json.draft", "sweep.lock"
+
+
+class StoredChunk(NamedTuple):
+    """Results, and their rows in a group. A chunk of format 1 has no provenance."""
+
+    rows: np.ndarray
+    arrays: list[np.ndarray]
+    provenance: Provenance | None
+
+
+@contextlib.contextmanager
+def opened_folder(address: str | os.PathLike[str], identity: dict[str, Any]) -> Iterator["Folder"]:
+    """The folder, locked against other sweeps. The lock ends with the process at the latest."""
+    if re.match(r"[a-zA-Z][\w+.-]+:/", os.fspath(address)):
+        raise ValueError(
+            f"checkpoint must be a folder of a file system, but {os.fspath(address)!r} is a remote "
+            "address. Mount the bucket, or copy a local folder there"
+        )
+    path = pathlib.Path(address).expanduser().resolve()
+    if (names := _names(path)) and _MANIFEST not in names:
+        raise ValueError(f"{path} has other files, and no {_MANIFEST}; use a new folder")
+    with contextlib.ExitStack() as stack:
+        is_taken = False
+        if jax.process_index() == 0:
+            path.mkdir(parents=True, exist_ok=True)
+            try:
+                if os.access(path, os.W_OK):  # Finished results may be kept read-only.
+                    stack.enter_context(filelock.FileLock(path / _LOCK, timeout=0))
+                    stack.callback(_remove, path / _LOCK)
+            except filelock.Timeout:
+                is_taken = True
+        if agreed(np.bool_(is_taken)):
+            raise ValueError(f"{path} is in use by another sweep; wait for it, or use a new folder")
+        yield Folder(path, identity)
 
 
 class Folder:
     """Opening it checks that it belongs to this sweep, before anything is written."""
 
-    def __init__(self, path: str | os.PathLike[str], identity: dict[str, Any]) -> None:
-        self._path = pathlib.Path(path).expanduser().resolve()
+    def __init__(self, path: pathlib.Path, identity: dict[str, Any]) -> None:
+        self.path, self._identity, self._names = path, identity, _names(path)
         self._orbax = orbax.checkpoint.Checkpointer(orbax.checkpoint.StandardCheckpointHandler())
-        self._names = sorted(x.name for x in self._path.glob("*"))
-        if _MANIFEST in self._names:
-            self._require_same(identity)
-        elif set(self._names) - {_DRAFT}:
-            raise ValueError(f"{self._path} has other files, and no {_MANIFEST}; use a new folder")
+        self._format = self._require_same() if _MANIFEST in self._names else None
         if jax.process_count() > 1:
             message = "checkpoint must be one folder that all processes share."
             multihost_utils.assert_equal(np.int32(len(self._names)), message)
-        if _MANIFEST not in self._names and jax.process_index() == 0:
-            self._path.mkdir(parents=True, exist_ok=True)
-            with open(self._path / _DRAFT, "w", encoding="utf-8") as file:
-                json.dump({"format": FORMAT, **identity}, file, indent=2)
+        if self._format is None:
+            self._write_manifest()
+
+    def chunks(self, part: str, like: list[np.ndarray]) -> list[StoredChunk]:
+        """What was saved for a part of the sweep, with the dtypes and row shapes of `like`."""
+        found = []
+        for name in (x for x in self._names if re.fullmatch(rf"{part}-\d+-\d+", x)):
+            try:
+                found.append(self._read(name, like))
+            except Exception as error:  # Orbax has many kinds.
+                raise ValueError(
+                    f"{self.path / name} is damaged; delete it to run its configurations again"
+                ) from error
+        return found
+
+    def save(self, part: str, chunk: StoredChunk) -> None:
+        if self._format != FORMAT:
+            self._write_manifest()
+        name = f"{part}-{chunk.rows[0]}-{len(chunk.rows)}"
+        entries: dict[str, np.ndarray] = {
+            "rows": chunk.rows.astype(np.int32),
+            "provenance": np.frombuffer(json.dumps(chunk.provenance).encode(), np.uint8),
+            **{str(i): _padded_bytes(x) for i, x in enumerate(chunk.arrays)},
+        }
+        # Ctrl-C may have come just after this very chunk was saved.
+        self._orbax.save(self.path / name, entries | _checksum(name, entries), force=True)
+
+    def _read(self, name: str, like: list[np.ndarray]) -> StoredChunk:
+        stored = self._orbax.metadata(self.path / name).item_metadata
+        blank = {key: np.zeros(x.shape, x.dtype) for key, x in stored.items()}
+        entries, provenance = self._orbax.restore(self.path / name, blank), None
+        if len(entries) != len(like) + 1:
+            if not np.array_equal(entries.pop("checksum"), _checksum(name, entries)["checksum"]):
+                raise ValueError("its checksum does not match its contents")
+            provenance = Provenance(*json.loads(entries["provenance"].tobytes()))
+        rows = entries["rows"]
+        arrays = [
+            entries[str(i)][1:].view(x.dtype).reshape(len(rows), *x.shape[1:])
+            for i, x in enumerate(like)
+        ]
+        return StoredChunk(rows, arrays, provenance)
+
+    def _write_manifest(self) -> None:
+        self._format = FORMAT
+        if jax.process_index() == 0:
+            with open(self.path / _DRAFT, "w", encoding="utf-8") as file:
+                json.dump({"format": FORMAT, **self._identity}, file, indent=2)
                 file.flush()
                 os.fsync(file.fileno())
-            (self._path / _DRAFT).replace(self._path / _MANIFEST)
+            (self.path / _DRAFT).replace(self.path / _MANIFEST)
 
-    def chunks(self, part: str, like: list[np.ndarray]) -> Iterator[tuple[np.ndarray, list[Any]]]:
-        """The rows and arrays that were saved for a part of the sweep."""
-        for name in self._names:
-            if found := re.fullmatch(rf"{part}-\d+-(\d+)", name):
-                rows = int(found[1])
-                blank = _as_bytes(
-                    np.zeros(rows), [np.zeros((rows, *x.shape[1:]), x.dtype) for x in like]
-                )
-                try:
-                    saved = self._orbax.restore(self._path / name, blank)
-                except Exception as error:  # Orbax has many kinds.
-                    raise ValueError(
-                        f"{self._path / name} is damaged; delete it to run its configurations again"
-                    ) from error
-                arrays = [
-                    saved[str(i)][1:].view(x.dtype).reshape(rows, *x.shape[1:])
-                    for i, x in enumerate(like)
-                ]
-                yield saved["rows"], arrays
-
-    def save(self, part: str, rows: np.ndarray, arrays: list[np.ndarray]) -> None:
-        # Ctrl-C may have come just after this very chunk was saved.
-        path = self._path / f"{part}-{rows[0]}-{len(rows)}"
-        self._orbax.save(path, _as_bytes(rows, arrays), force=True)
-
-    def _require_same(self, identity: dict[str, Any]) -> None:
+    def _require_same(self) -> int:
+        """The folder's format."""
         try:
-            found = json.loads((self._path / _MANIFEST).read_bytes())
+            found = json.loads((self.path / _MANIFEST).read_bytes())
             version = found["format"]
         except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(f"{self._path / _MANIFEST} is damaged, or not a sweep's") from error
-        if version != FORMAT:
-            raise ValueError(f"{self._path} has format {version}, which needs a newer jaxreg")
-        if differing := [name for name, value in identity.items() if found.get(name) != value]:
+            raise ValueError(f"{self.path / _MANIFEST} is damaged, or not a sweep's") from error
+        if version not in range(1, FORMAT + 1):
+            raise ValueError(f"{self.path} has format {version}, which needs a newer jaxreg")
+        if differing := [name for name, x in self._identity.items() if found.get(name) != x]:
             raise ValueError(
-                f"{self._path} belongs to another sweep, with other {' and '.join(differing)}. "
+                f"{self.path} belongs to another sweep, with other {' and '.join(differing)}. "
                 "It has been left as it is; use a new folder"
             )
+        return version
 
 
 def digest(tree: PyTree) -> str:
@@ -123,7 +176,23 @@ def _describe(value: Any) -> str:
     return name or re.sub(r" at 0x\w+", "", repr(value))
 
 
-def _as_bytes(rows: np.ndarray, arrays: list[np.ndarray]) -> dict[str, np.ndarray]:
-    """Each array's bytes, after one byte of padding: Orbax refuses empty arrays."""
-    padded = (np.concatenate([np.zeros(1, np.uint8), x.ravel().view(np.uint8)]) for x in arrays)
-    return {"rows": rows.astype(np.int32), **{str(i): x for i, x in enumerate(padded)}}
+def _names(folder: pathlib.Path) -> list[str]:
+    return sorted({entry.name for entry in folder.glob("*")} - {_DRAFT, _LOCK})
+
+
+def _remove(lock: pathlib.Path) -> None:
+    with contextlib.suppress(OSError):  # Windows keeps a file that is open.
+        lock.unlink()
+
+
+def _padded_bytes(array: np.ndarray) -> np.ndarray:
+    """The array's bytes, after one byte of padding: Orbax refuses empty arrays."""
+    return np.concatenate([np.zeros(1, np.uint8), array.ravel().view(np.uint8)])
+
+
+def _checksum(name: str, entries: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """An entry that covers the chunk's name and all its other entries."""
+    total = hashlib.sha256(name.encode())
+    for key in sorted(entries):
+        total.update(entries[key].data)
+    return {"checksum": np.frombuffer(total.digest(), np.uint8)}

@@ -32,6 +32,7 @@ def sweep(
     devices: Sequence[Any] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     tag: str = "",
+    verify: bool = True,
     progress: bool | None = None,
 ) -> SweepResult:
     """Call `run(hyper, key, *args)` for each row of `hyperparams`, under `vmap`, on all devices.
@@ -43,14 +44,15 @@ def sweep(
         run: A function of one configuration, which returns a tree of arrays.
         hyperparams: Columns of one length, as from `grid`; or a DataFrame.
         key: Every configuration gets the same typed key, so they differ by `hyper` alone.
-        args: The data. A closure would compile it in as constants.
+        args: The data, and anything else that all configurations share.
         folds: From `k_fold` or `hold_out`. Each runs as `run(hyper, key, train, val, *args)`.
         repeats: Run each configuration with this many keys, the first being `key`.
         chunk_size: The most configurations to run at once. By default, what suits the device.
         memory_limit: Bytes that a chunk may take on each device. By default, most of what is free.
         devices: By default all of `jax.devices()`.
         checkpoint: A folder to save finished chunks in, and to resume from.
-        tag: Text that must match for a resume. Change it when you change `run`.
+        tag: Text that must match for a resume.
+        verify: Whether to refuse a folder whose results `run` would not compute now.
         progress: Whether to show a bar. By default, on a terminal and in a notebook.
 
     >>> def run(hyper, key):
@@ -58,16 +60,15 @@ def sweep(
     >>> jaxreg.sweep(run, jaxreg.grid(x=[1.0, 2.5, 4.0]), key=0).best("error")
     Configuration 1: {x: 2.5} -> {error: 0.25}
     """
-    options = Options(
-        key, args, folds, repeats, chunk_size, memory_limit, devices, checkpoint, tag, progress
-    )
+    resources = chunk_size, memory_limit, devices
+    options = Options(key, args, folds, repeats, *resources, checkpoint, tag, progress, verify)
     session = Session(Lane(functools.partial(_work, run)), hyperparams, options)
     if not session.prepare():
         return session.run_traced()
-    session.open_folder()
-    return session.with_progress(
-        session.size, lambda: session.run(np.arange(session.size)), session.result
-    )
+    with session.folder():
+        return session.with_progress(
+            session.size, lambda: session.run(np.arange(session.size)), session.result
+        )
 
 
 def refit(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -15,7 +16,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import jaxreg
-from jaxreg.training.sweeps import memory, session
+from jaxreg.training.sweeps import memory, provenance, session
 from tests.support import assert_close, assert_equal
 from tests.training.sweeps.problem import DATA, GRID, run, search
 
@@ -25,9 +26,8 @@ ROOT = Path(__file__).parents[3]
 def launch(**options):
     command = [sys.executable, "-m", "tests.training.sweeps.problem", json.dumps(options)]
     # Compiled in the same way, it rounds in the same way.
-    quickly = {
-        "JAX_DISABLE_MOST_OPTIMIZATIONS": str(jax.config.read("jax_disable_most_optimizations"))
-    }
+    names = "jax_disable_most_optimizations", "jax_default_matmul_precision"
+    quickly = {name.upper(): str(jax.config.values[name]) for name in names}
     return subprocess.Popen(
         command, cwd=ROOT, env=os.environ | quickly, stdout=subprocess.PIPE, text=True
     )
@@ -125,7 +125,7 @@ def test_another_sweeps_folder_is_refused_and_untouched(change, cause, tmp_path)
     [
         ("notes.txt", "", "has other files"),
         ("sweep.json", '{"form', "is damaged"),
-        ("sweep.json", '{"format": 2}', "needs a newer jaxreg"),
+        ("sweep.json", '{"format": 3}', "needs a newer jaxreg"),
     ],
 )
 def test_so_is_a_foreign_damaged_or_newer_one(name, text, message, tmp_path):
@@ -145,6 +145,85 @@ def test_a_half_written_manifest_is_replaced_and_a_damaged_chunk_is_named(tmp_pa
         search(checkpoint=tmp_path)
 
 
+def schedule_sweep(folder, schedule=lambda step: 1.0, scale=1.0, table=(1.0,) * 2000, **options):
+    table = np.float32(table)
+
+    def run(hyper, key):
+        # Only the largest rate can tell one scale from another.
+        rate = jnp.where(hyper["rate"] > 8, scale, 1) * hyper["rate"]
+        return rate * hyper["schedule"](3) * jnp.asarray(table)[-1]
+
+    grid = jaxreg.grid(rate=np.arange(10.0), schedule=[lambda step: schedule(step)])
+    return jaxreg.sweep(run, grid, key=0, checkpoint=folder, **options).outputs
+
+
+@pytest.mark.parametrize(
+    "edit", [{"schedule": lambda step: 1 / step}, {"scale": 1.001}, {"table": (1.0,) * 1999 + (2,)}]
+)
+def test_a_folder_is_refused_after_any_edit_of_run(edit, tmp_path):
+    first = schedule_sweep(tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match="results of another run: its code"):
+        schedule_sweep(tmp_path, **edit)
+    assert contents(tmp_path) == before
+    assert_equal(schedule_sweep(tmp_path, **edit, verify=False), first)
+
+
+def test_after_an_upgrade_stored_results_are_compared_with_new_ones(tmp_path, monkeypatch):
+    first = schedule_sweep(tmp_path)
+    monkeypatch.setattr(provenance, "_versions", lambda: "jax 9")
+    assert_equal(schedule_sweep(tmp_path, lambda step: 1.001), first)
+    with pytest.raises(ValueError, match=r"another run: the output was 3 and is 3\.3"):
+        schedule_sweep(tmp_path, lambda step: 1.1)
+
+
+@pytest.mark.slow
+# When one read fails, Orbax leaves the others running.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_flipped_bit_is_found_or_harmless(tmp_path):
+    def sweep():
+        return jaxreg.sweep(
+            lambda x, key: x * jax.random.normal(key, (999,)), [1.0], key=0, checkpoint=tmp_path
+        ).outputs
+
+    expected, rng, refusals = sweep(), np.random.default_rng(0), 0
+    for path, content in contents(tmp_path).items():
+        for bit in rng.integers(8 * len(content), size=6) if content else ():
+            flipped = bytearray(content)
+            flipped[bit // 8] ^= 1 << bit % 8
+            path.write_bytes(flipped)
+            try:
+                assert_equal(sweep(), expected)
+            except ValueError as error:
+                assert re.search("is damaged|another sweep|has format", str(error))
+                refusals += 1
+            path.write_bytes(content)
+    assert refusals > 12
+    assert_equal(sweep(), expected)
+
+
+def test_a_second_sweep_cannot_enter_a_folder_that_is_in_use(tmp_path, monkeypatch):
+    def meanwhile(results):
+        monkeypatch.undo()
+        with pytest.raises(ValueError, match="in use by another sweep"):
+            schedule_sweep(tmp_path)
+        return session.fetched(results)
+
+    original = session.fetched
+    monkeypatch.setattr(session, "fetched", meanwhile)
+    first = schedule_sweep(tmp_path)
+    assert session.fetched is original
+    assert_equal(schedule_sweep(tmp_path), first)
+
+
+@pytest.mark.parametrize("address", ["gs://bucket/sweep", Path("s3://bucket/sweep")])
+def test_a_remote_address_never_becomes_a_local_folder(address, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="remote address"):
+        schedule_sweep(address)
+    assert not contents(tmp_path)
+
+
 def test_a_folder_in_format_1_opens(tmp_path):
     """Users have stored this layout. A change to it needs a migration, not a new expectation."""
     manifest = {
@@ -158,7 +237,8 @@ def test_a_folder_in_format_1_opens(tmp_path):
     }
     (tmp_path / "sweep.json").write_text(json.dumps(manifest))
     padded = [
-        np.frombuffer(b"\0" + x.tobytes(), np.uint8) for x in (np.float32([7]), np.array([False]))
+        np.frombuffer(b"\0" + x.tobytes(), np.uint8)
+        for x in (np.float32([6.001]), np.array([False]))
     ]
     with ocp.StandardCheckpointer() as checkpointer:
         chunk = {"rows": np.int32([1]), "0": padded[0], "1": padded[1]}
@@ -167,7 +247,7 @@ def test_a_folder_in_format_1_opens(tmp_path):
     results = jaxreg.sweep(
         lambda h, key, y: {"z": h["x"] * y}, grid, key=5, args=(3.0,), checkpoint=tmp_path
     )
-    assert results.outputs["z"].tolist() == [3, 7]
+    assert results.outputs["z"].tolist() == [3, np.float32(6.001)]
 
 
 @pytest.mark.slow

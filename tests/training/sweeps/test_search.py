@@ -1,7 +1,5 @@
 """Designs, static settings, repeats, folds and choosing a winner."""
 
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +11,7 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import KFold, cross_val_predict
 
 import jaxreg
+from tests.compilations import compilations
 from tests.support import assert_close, assert_equal, init_mlp, mlp, normal
 from tests.training.sweeps.problem import DATA, error
 
@@ -33,19 +32,17 @@ def test_random_designs_follow_their_ranges_and_quasi_random_ones_leave_no_gap()
         jaxreg.grid(a=ranges["a"])
 
 
-def test_each_group_of_static_settings_is_traced_once_and_rows_keep_their_order():
-    traces = itertools.count()
-
+def test_each_group_of_static_settings_is_compiled_once_and_rows_keep_their_order():
     def run(hyper, key):
-        next(traces)
         params = init_mlp(3, *hyper["hidden"], 1)
         return {"cost": hyper["penalty"](hyper["a"]).value(params), "params": params}
 
     hidden = jaxreg.static([[4], [8], [4, 4]])
     grid = jaxreg.grid(a=[2.0, 1.0, 3.0], hidden=hidden, penalty=[jaxreg.l1, jaxreg.l2])
-    for _ in range(2):
+    jaxreg.sweep(run, grid, key=0, chunk_size=2)
+    with compilations() as compiled:
         results = jaxreg.sweep(run, grid, key=0, chunk_size=2)
-    assert next(traces) == 6
+    assert not compiled
     rows = [run({name: column[i] for name, column in grid.items()}, None) for i in range(18)]
     assert_close(results.outputs["cost"], np.array([row["cost"] for row in rows]))
     best = results.best("cost", "max")
@@ -160,3 +157,14 @@ def test_keys_and_rows_of_numbers_may_be_hyperparameters():
     assert_close(results.outputs, jax.vmap(run, (0, None))(hyper, None))
     assert results.best().hyperparams["key"] == hyper["key"][results.outputs.argmin()]
     assert len(str(results).splitlines()) == 4
+
+
+def test_the_best_of_a_sweep_over_folds_prints_its_score():
+    def run(hyper, key, train, val):
+        return {"error": hyper["a"] * val[1].mean(), "w": jnp.ones(2)}
+
+    folds = jaxreg.k_fold(([0] * 5, [1, 2, 3, 4, 5]), 2, key=None)
+    best = jaxreg.sweep(run, {"a": [2.0, 1.0]}, key=0, folds=folds).best("error")
+    assert str(best) == "Configuration 1: {a: 1} -> {error: 3, w: ...}"
+    bare = jaxreg.sweep(lambda *x: run(*x)["error"], {"a": [2.0]}, key=0, folds=folds, repeats=2)
+    assert str(bare.best()) == "Configuration 0: {a: 2} -> 6"

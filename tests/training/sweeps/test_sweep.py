@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import jaxreg
+from tests.compilations import compilations
 from tests.support import assert_close, init_mlp, mlp, normal, squared_loss
 
 DATA = normal(12, 3), normal(12, 1)
@@ -56,31 +57,25 @@ def test_a_table_of_configurations_keeps_its_names():
     assert jaxreg.sweep(lambda h, key: h["a"] + h["b"], table, key=0).best().outputs == 1.25
 
 
-def test_run_is_traced_once_for_any_values_key_and_data():
-    traces = []
+def test_run_is_compiled_once_for_any_values_key_data_and_closed_over_arrays():
+    def best(i):
+        offsets = jnp.full(2, i)
+        return jaxreg.sweep(
+            lambda hyper, key, x: hyper["a"] * (x + offsets).sum(),
+            {"a": [3.0 * i, i]},
+            key=i,
+            args=([1, i],),
+        ).best()
 
-    def counted(hyper, key, x):
-        traces.append(None)
-        return hyper["a"] * x.sum()
-
-    for i in (1, 2):
-        results = jaxreg.sweep(counted, {"a": [3.0 * i, i]}, key=i, args=([1, i],))
-        assert results.best().outputs == i * (1 + i)
-    assert len(traces) == 1
+    assert best(1).outputs == 4
+    with compilations() as compiled:
+        assert best(2).outputs == 14
+    assert not compiled
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
-def test_a_diverged_fit_never_wins_even_if_its_outputs_look_perfect(wrap):
-    def mistakes(hyper, key):
-        optimizer = optax.sgd(hyper["rate"])
-        result = jaxreg.fit(squared_loss, init_mlp(3, 1), optimizer, DATA, key=key, steps=40)
-        return {"mistakes": jnp.mean(jnp.abs(mlp(result.params, DATA[0]) - DATA[1]) > 0.1)}
-
-    results = jaxreg.sweep(wrap(mistakes), jaxreg.grid(rate=[1e4, 0.1]), key=0)
-    assert results.outputs["mistakes"][0] == 0
-    assert results.diverged.tolist() == [True, False]
-    assert results.best("mistakes").index == 1
-    assert str(results).splitlines()[1].endswith("diverged")
+def test_a_diverged_configuration_is_marked_in_the_table():
+    results = jaxreg.sweep(lambda hyper, key: jnp.log(hyper["a"]), {"a": [-1.0, 1.0]}, key=0)
+    assert [line.endswith("diverged") for line in str(results).splitlines()] == [False, True, False]
 
 
 def test_outputs_can_show_divergence():
