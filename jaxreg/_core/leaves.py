@@ -2,39 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Container, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxreg._core.dtypes import is_array, is_float
+from jaxreg._core.places import Place, inherits, places_in
 from jaxreg._core.types import PyTree
 
 type Mask = tuple[bool, ...]
-_NEVER_TRAINED = (
-    ("flax", "BatchStat"),
-    ("equinox", "StateIndex"),
-    ("equinox", "State"),
-    ("jaxreg", "Hyperparameter"),
-)
-
-
-class Place(NamedTuple):
-    """Where a leaf sits in its tree."""
-
-    names: tuple[str, ...]
-    owner: type | None
-    is_statistic: bool
-
-    @property
-    def path(self) -> str:
-        return "/".join(self.names)
-
-    def prefix_in(self, paths: Container[tuple[str, ...]]) -> tuple[str, ...] | None:
-        """The one of `paths` that leads to this leaf or to a subtree that holds it."""
-        prefixes = (self.names[:depth] for depth in range(len(self.names) + 1))
-        return next((prefix for prefix in prefixes if prefix in paths), None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +26,14 @@ class Leaves:
     @classmethod
     def of(cls, tree: PyTree) -> "Leaves":
         values, treedef = jax.tree.flatten(tree, is_leaf=_is_none)
-        return cls(values, _places(treedef), treedef)
+        return cls(values, places_in(treedef), treedef)
+
+    @classmethod
+    def of_inputs(cls, tree: PyTree) -> "Leaves":
+        """Data has no buffers: a column called `running_mean` is an input like any other."""
+        leaves = cls.of(tree)
+        places = tuple(place._replace(is_buffer=False) for place in leaves.places)
+        return dataclasses.replace(leaves, places=places)
 
     @functools.cached_property
     def floats(self) -> Mask:
@@ -62,12 +47,23 @@ class Leaves:
 
     @functools.cached_property
     def trainable(self) -> Mask:
-        """The float leaves that are not running statistics."""
+        """The float leaves that are not buffers."""
         for value, place in zip(self.values, self.places, strict=True):
-            if is_array(value) and jnp.issubdtype(value.dtype, jnp.complexfloating):
-                raise ValueError(f"{place.path!r} is complex; jaxreg works on real parameters")
+            if not place.is_buffer:
+                _require_real_array(value, place)
         return tuple(
-            real and not place.is_statistic
+            real and not place.holds_buffer(getattr(value, "shape", ()))
+            for real, value, place in zip(self.floats, self.values, self.places, strict=True)
+        )
+
+    @property
+    def with_moments(self) -> Mask:
+        """The leaves for which an optimizer's state has moments.
+
+        Some buffers are among them, so that the layout of stored states stays the same.
+        """
+        return tuple(
+            real and not place.is_marked
             for real, place in zip(self.floats, self.places, strict=True)
         )
 
@@ -112,41 +108,21 @@ def put(values: Sequence[Any], mask: Sequence[bool], new: Sequence[Any]) -> list
 
 
 def is_equinox_module(kind: Any) -> bool:
-    return _inherits(kind, "equinox", "Module")
+    return inherits(kind, "equinox", "Module")
 
 
-@functools.lru_cache(maxsize=1024)
-def _inherits(kind: Any, package: str, name: str) -> bool:
-    # By name, so that neither Flax nor Equinox has to be imported.
-    return kind is not None and any(
-        base.__name__ == name and base.__module__.startswith(package) for base in kind.__mro__
-    )
+def _require_real_array(value: Any, place: Place) -> None:
+    """Refuse the leaves that hold weights, but would otherwise be skipped."""
+    if is_array(value):
+        if jnp.issubdtype(value.dtype, jnp.complexfloating):
+            raise ValueError(f"{place.path!r} is complex; jaxreg works on real parameters")
+    elif isinstance(getattr(value, "shape", None), tuple) and is_float(value):
+        kind = "jax.Ref" if isinstance(value, jax.Ref) else type(value).__name__
+        raise ValueError(
+            f"{place.path!r} is a {kind}, but jaxreg works on arrays. Pass its value: for a tree "
+            "of references, jax.tree.map(lambda ref: ref[...], params)"
+        )
 
 
 def _is_none(value: Any) -> bool:
     return value is None
-
-
-@functools.lru_cache(maxsize=128)
-def _places(treedef: Any) -> tuple[Place, ...]:
-    paths, _ = jax.tree.flatten_with_path(treedef.unflatten(range(treedef.num_leaves)))
-    places = []
-    for (keys, _), owners in zip(paths, _owners(treedef, ()), strict=True):
-        names = tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
-        is_statistic = "batch_stats" in names or any(
-            _inherits(owner, *kind) for owner in owners for kind in _NEVER_TRAINED
-        )
-        # Flax boxes add a level that nnx.Optimizer shows to `init` and hides from `update`.
-        if owners and any(_inherits(owners[-1], "flax", b) for b in ("Variable", "AxisMetadata")):
-            names, owners = names[:-1], owners[:-1]
-        places.append(Place(names, owners[-1] if owners else None, is_statistic))
-    return tuple(places)
-
-
-def _owners(treedef: Any, above: tuple[type, ...]) -> Iterator[tuple[type, ...]]:
-    """For each leaf, the types of the nodes from the root down to it."""
-    node = treedef.node_data()
-    if node is None:
-        yield above
-    for child in treedef.children():
-        yield from _owners(child, (*above, node[0]))

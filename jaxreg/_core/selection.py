@@ -134,9 +134,20 @@ def _is_bool(value: Any) -> bool:
 
 
 def _describe(leaves: Leaves) -> str:
-    places, values = pick(leaves.places, leaves.trainable), leaves.pick(leaves.trainable)
-    if not places:
-        return "The tree has no floating-point leaf (statistics aside); convert it to floats."
-    paths = [f"{p.path!r} {np.shape(v)}" for p, v in zip(places, values, strict=True)]
+    rows = list(zip(leaves.places, leaves.values, leaves.floats, leaves.trainable, strict=True))
+    paths = [f"{place.path!r} {np.shape(value)}" for place, value, _, trained in rows if trained]
+    buffers = [repr(place.path) for place, _, real, trained in rows if real and not trained]
+    if not paths and not buffers:
+        return "The tree has no floating-point leaf; convert it to floats."
+    sentences = [f"The paths are: {_listed(paths)}."] if paths else []
+    if buffers:
+        sentences.append(
+            f"These are buffers, which are never selected: {_listed(buffers)}. To train one, "
+            "make it an nnx.Param, move it into linen's 'params', or give it another name."
+        )
+    return " ".join(sentences)
+
+
+def _listed(paths: list[str]) -> str:
     more = f" and {len(paths) - _PATHS_SHOWN} more" if len(paths) > _PATHS_SHOWN else ""
-    return f"The paths are: {', '.join(paths[:_PATHS_SHOWN])}{more}"
+    return ", ".join(paths[:_PATHS_SHOWN]) + more

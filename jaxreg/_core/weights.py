@@ -8,10 +8,12 @@ import collections
 import dataclasses
 import functools
 import re
+from collections.abc import Sequence
 
 import numpy as np
 
-from jaxreg._core.leaves import Leaves, Place, pick
+from jaxreg._core.leaves import Leaves, pick
+from jaxreg._core.places import Names, Place, words
 from jaxreg._core.selection import Selection
 
 type Shape = tuple[int, ...]
@@ -19,6 +21,7 @@ type Shape = tuple[int, ...]
 _KERNEL_WORDS = {"kernel", "kernels", "embedding", "embeddings", "w", "coef", "weights"}
 _OTHER_WORDS = {"bias", "biases", "intercept", "offset", "shift", "scale", "gain", "gamma", "beta"}
 _STATISTIC_WORDS = {"mean", "var", "variance"}
+_LINEAR_WORDS = {"proj", "projection", "linear", "dense", "fc", "conv", "embedding"}
 _NORM_WORD = re.compile(r"[a-z]*norm(alization)?|ln|bn|gn")
 _SHORT_FOR_BIAS = re.compile(r"b[a-z]?")
 
@@ -39,44 +42,55 @@ weights: Selection = _Weights()
 
 @functools.lru_cache(maxsize=128)
 def _classify(places: tuple[Place, ...], shapes: tuple[Shape, ...]) -> list[bool]:
-    layers: dict[tuple[str, ...], dict[str, Shape]] = collections.defaultdict(dict)
-    for place, shape in zip(places, shapes, strict=True):
-        layers[place.names[:-1]]["".join(place.names[-1:])] = shape
-    return [
-        _is_weight(place, shape, layers[place.names[:-1]])
-        for place, shape in zip(places, shapes, strict=True)
-    ]
+    rows = zip(places, shapes, layers_of(places, shapes), strict=True)
+    return [_is_weight(*row) for row in rows]
+
+
+def layers_of(places: Sequence[Place], shapes: Sequence[Shape]) -> list[dict[str, Shape]]:
+    """For each leaf, the shapes of all the leaves in its layer, by name."""
+    layers: dict[Names, dict[str, Shape]] = collections.defaultdict(dict)
+    paths = [place.parts for place in places]
+    for parts, shape in zip(paths, shapes, strict=True):
+        layers[parts[:-1]][parts[-1]] = shape
+    return [layers[parts[:-1]] for parts in paths]
 
 
 def _is_weight(place: Place, shape: Shape, layer: dict[str, Shape]) -> bool:
-    named = [name for name in place.names if not name.isdigit()] or [""]
-    words = _words(named[-1])
-    is_vector = sum(size > 1 for size in shape) <= 1
-    if words & {"kernel", "embedding"} and not words & _OTHER_WORDS:
+    named = [name for name in place.parts if not name.isdigit()] or [""]
+    in_order = words(named[-1])
+    own, is_vector = set(in_order), sum(size > 1 for size in shape) <= 1
+    if own & {"kernel", "embedding"} and not own & _OTHER_WORDS:
         return len(shape) >= 1
-    if words & _OTHER_WORDS or _belongs_to_norm(place, named):
-        return False
-    if words & _STATISTIC_WORDS and not words & _KERNEL_WORDS:
-        return False
-    if words == {"weight"} and "bias" in layer:
+    if own == {"weight"} and "bias" in layer:
         return shape != layer["bias"]
-    if not words & (_KERNEL_WORDS | {"lora"}) and any(map(_SHORT_FOR_BIAS.fullmatch, words)):
-        return not is_vector and all(len(other) <= len(shape) for other in layer.values())
-    if layer.keys() == {"0", "1"} and place.names[-1] == "1" and _is_bias_of(layer["0"], shape):
+    if _LINEAR_WORDS.intersection(in_order[-1:]) and own.isdisjoint({"b", "bias"}):
+        return len(shape) >= 2
+    if own & _OTHER_WORDS or _belongs_to_norm(place, named):
         return False
-    return len(shape) >= (1 if words & _KERNEL_WORDS else 2)
+    if own & _STATISTIC_WORDS and not own & _KERNEL_WORDS:
+        return False
+    if not own & (_KERNEL_WORDS | {"lora"}) and any(map(_SHORT_FOR_BIAS.fullmatch, own)):
+        return not is_vector and all(len(other) <= len(shape) for other in layer.values())
+    if layer.keys() == {"0", "1"} and place.parts[-1] == "1" and _is_bias_of(layer["0"], shape):
+        return False
+    return len(shape) >= (1 if own & _KERNEL_WORDS else 2)
 
 
 def _belongs_to_norm(place: Place, named: list[str]) -> bool:
+    """The last word that names a kind of layer decides: `pre_norm_proj` is a projection.
+
+    The layer's class counts for more than its name, and the leaf's own name for more still.
+    """
     owner = place.owner.__name__ if place.owner else ""
-    return any(_NORM_WORD.fullmatch(word) for name in (owner, *named[-2:]) for word in _words(name))
+    for word in reversed([word for x in (*named[-2:-1], owner, named[-1]) for word in words(x)]):
+        if _NORM_WORD.fullmatch(word):
+            return True
+        if word in _LINEAR_WORDS or word == "block":
+            return False
+    return False
 
 
 def _is_bias_of(kernel: Shape, shape: Shape) -> bool:
     """Whether `shape` fits the second half of an unnamed (kernel, bias) pair."""
     stack, matrix = kernel[:-2], kernel[-2:]
     return any(shape in ((*stack, size), (*stack, 1, size)) for size in matrix)
-
-
-def _words(name: str) -> set[str]:
-    return {word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)}

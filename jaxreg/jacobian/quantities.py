@@ -47,7 +47,7 @@ class Quantity(NamedTuple):
         if targets is not None:
             targets = as_arrays(targets, "targets")
             example_count((inputs, targets), "inputs and targets")
-        leaves = Leaves.of(inputs if kind == "inputs" else params)
+        leaves = Leaves.of_inputs(inputs) if kind == "inputs" else Leaves.of(params)
         if kind == "inputs" and not any(leaves.floats):
             raise ValueError(
                 "only floating-point inputs have a Jacobian, and these have none. Convert "
