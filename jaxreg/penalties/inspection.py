@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 from typing import Any
 
 import jax
@@ -13,15 +14,18 @@ from jaxreg._core.arguments import as_axes
 from jaxreg._core.data import as_arrays
 from jaxreg._core.display import aligned, is_traced, show
 from jaxreg._core.dtypes import widen
-from jaxreg._core.leaves import Leaves, Place, is_equinox_module, pick
+from jaxreg._core.leaves import Leaves, is_equinox_module, pick
+from jaxreg._core.places import Place, words
 from jaxreg._core.selection import Where, as_selection
 from jaxreg._core.types import PyTree
+from jaxreg._core.weights import Shape, layers_of
 from jaxreg.penalties.euclidean import norm
 from jaxreg.penalties.grouping import GroupAxis, is_matrix, other_axes, require_axes
 from jaxreg.penalties.penalty import Penalty, masks
 from jaxreg.penalties.zeros import fraction_of_zeros
 
 _STATIC = {"static": True}
+_EMBEDDING_WORDS = {"embedding", "embeddings", "embed", "emb", "wte", "wpe"}
 
 
 @jax.tree_util.register_dataclass
@@ -63,7 +67,9 @@ def summary(params: PyTree, *, where: Where = None, group_axis: GroupAxis | None
     """For each leaf: whether it is selected, its share of zeros, its dead units and its norm.
 
     `where` may also be a penalty. A unit is an index of `group_axis`, and is dead if all its
-    entries are zero. By default that is the output axis: 0 in Equinox, otherwise the last.
+    entries are zero. By default the units are the layer's outputs, which lie on the axes that
+    its bias has. Without a bias, that is the first axis in Equinox and for PyTorch's `weight`, and
+    the last for embeddings and all other kernels.
 
     >>> jaxreg.summary({"kernel": jnp.array([[3.0, 0], [4, 0]]), "bias": jnp.ones(1)}, where="k*")
     leaf          shape  selected  zeros  dead units  norm
@@ -79,22 +85,50 @@ def summary(params: PyTree, *, where: Where = None, group_axis: GroupAxis | None
     )
     selected = tuple(pick(list(map(any, zip(*chosen, strict=True))), leaves.trainable))
     places, ws = pick(leaves.places, leaves.trainable), leaves.pick(leaves.trainable)
-    axes = tuple(_unit_axes(place, w, group_axis) for place, w in zip(places, ws, strict=True))
+    paths, shapes = tuple(place.path for place in places), tuple(map(np.shape, ws))
+    rows = zip(places, ws, layers_of(places, shapes), strict=True)
+    axes = tuple(_unit_axes(*row, group_axis) for row in rows)
     units = tuple(
         0 if own is None else math.prod(np.shape(w)[axis] for axis in own)
         for own, w in zip(axes, ws, strict=True)
     )
-    paths, shapes = tuple(place.path for place in places), tuple(map(np.shape, ws))
     return Summary(*_measure(ws, axes), paths, shapes, selected, units)  # type: ignore[call-arg]
 
 
-def _unit_axes(place: Place, w: Any, group_axis: GroupAxis | None) -> tuple[int, ...] | None:
-    if not is_matrix(place.names, np.shape(w)):
+def _unit_axes(
+    place: Place, w: Any, layer: dict[str, Shape], group_axis: GroupAxis | None
+) -> tuple[int, ...] | None:
+    if not is_matrix(place.parts, np.shape(w)):
         return None
-    outputs = 0 if is_equinox_module(place.owner) else -1
-    axes = as_axes("group_axis", outputs if group_axis is None else group_axis)
+    if group_axis is None:
+        return _output_axes(place, np.shape(w), layer)
+    axes = as_axes("group_axis", group_axis)
     require_axes("group_axis", axes, [place.path], [w])
     return axes
+
+
+def _output_axes(place: Place, shape: Shape, layer: dict[str, Shape]) -> tuple[int, ...]:
+    """The axes that number a kernel's outputs, with those of stacked layers."""
+    name, owner = place.parts[-1], words(place.owner.__name__ if place.owner else "")
+    axes, is_equinox = tuple(range(len(shape))), is_equinox_module(place.owner)
+    if is_equinox and owner == ["linear"]:
+        return axes[:-1]
+    named = [part for part in place.parts[:-1] if not part.isdigit()]
+    is_table = len(shape) == 2 and _EMBEDDING_WORDS.intersection(
+        owner if is_equinox else words("".join(named[-1:]))
+    )
+    is_first = ("weight" in words(name) or (is_equinox and name != "kernel")) and not is_table
+    bias_name = re.sub(r"weights?|kernel|^[wW]", lambda x: "bias" if x[0][1:] else "b", name)
+    if bias_name != name and bias_name in layer:
+        sizes = [size for size in layer[bias_name] if size != 1] or [1]
+        count = len(sizes)
+        first = axes[:count]
+        last = [axes[:stack] + axes[stack - count :] for stack in reversed(range(count))]
+        # A transposed convolution in PyTorch has its outputs on axis 1.
+        for own in [first, *last, (1,)] if is_first else [*last, first]:
+            if count < len(shape) and [shape[axis] for axis in own] == sizes:
+                return own
+    return axes[:1] if is_first else axes[-1:]
 
 
 @functools.partial(jax.jit, static_argnums=1)

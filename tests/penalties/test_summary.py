@@ -30,6 +30,37 @@ def test_units_are_outputs_in_each_framework():
     assert jaxreg.summary(nnx.state(nnx.Linear(2, 5, rngs=nnx.Rngs(0)))).units == (0, 5)
 
 
+@pytest.mark.parametrize(
+    ("shapes", "axes"),
+    [
+        ({"fc.weight": (5, 3)}, (0,)),
+        ({"fc.weight": (4, 4), "fc.bias": (4,)}, (0,)),
+        ({"conv.weight": (5, 2, 3, 3)}, (0,)),
+        ({"transposed.weight": (2, 5, 3, 3), "transposed.bias": (5,)}, (1,)),
+        ({"c_fc.weight": (3, 5), "c_fc.bias": (5,)}, (1,)),
+        ({"embed_tokens.weight": (9, 5)}, (1,)),
+        ({"W1": (5, 3), "b1": (5,)}, (0,)),
+        ({"w": (4, 4), "b": (4,)}, (1,)),
+        ({"w": (1, 3), "b": (1,)}, (0,)),
+        ({"kernel": (2, 3, 5), "bias": (2, 5)}, (0, 2)),
+        ({"kernel": (6, 2, 3), "bias": (2, 3)}, (1, 2)),
+    ],
+)
+def test_units_are_outputs_in_each_layout(shapes, axes):
+    params = {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
+    name, kernel = next(iter(params.items()))
+    kernel[tuple(0 if axis in axes else slice(None) for axis in range(kernel.ndim))] = 0
+    summary = jaxreg.summary(params)
+    assert summary.units[summary.paths.index(name)] == np.prod([kernel.shape[a] for a in axes])
+    assert summary.dead_units[summary.paths.index(name)] == 1
+
+
+def test_units_of_equinox_embeddings_and_stacked_layers():
+    keys = jax.random.split(jax.random.key(0), 2)
+    stacked = eqx.filter_vmap(lambda key: eqx.nn.Linear(3, 5, use_bias=False, key=key))(keys)
+    assert jaxreg.summary([eqx.nn.Embedding(9, 4, key=keys[0]), stacked]).units == (4, 10)
+
+
 def test_it_sweeps():
     swept = jax.vmap(lambda a: jaxreg.summary(jaxreg.l1(a).prox(KERNEL, 1.0)))(jnp.array([0.0, 9]))
     assert swept.dead_units.tolist() == [[1], [4]]
