@@ -6,6 +6,7 @@ dict has only names to go by.
 """
 
 import functools
+import itertools
 import re
 from collections.abc import Container, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -105,9 +106,10 @@ def _place(names: Names, owners: Owners, variables: set[Names], is_state_dict: b
     if owners and any(inherits(owners[-1], "flax", box) for box in ("Variable", "AxisMetadata")):
         names, owners = names[:-1], owners[:-1]
     parts = _parts(names)
+    is_statistic = _STATISTIC.fullmatch(parts[-1]) or "batch_stats" in parts
     if boxes or _is_nnx_state(owners):
         is_buffer = not all(inherits(box, "flax", "Param") for box in boxes)
-    elif _STATISTIC.fullmatch(parts[-1]) or "batch_stats" in parts or (collections and collections[-1] != "params"):
+    elif is_statistic or (collections and collections[-1] != "params"):
         is_buffer = True
     elif is_state_dict:
         is_buffer = bool(_TORCH_BUFFER.fullmatch(parts[-1]))
@@ -120,7 +122,7 @@ def _place(names: Names, owners: Owners, variables: set[Names], is_state_dict: b
 def _collections(names: Names, owners: Owners) -> Iterator[tuple[Names, str]]:
     """The dicts within dicts on the way to a leaf: the outer one's path, and the inner's key."""
     if not _is_nnx_state(owners):
-        for depth, pair in enumerate(zip(owners, owners[1:], strict=False)):
+        for depth, pair in enumerate(itertools.pairwise(owners)):
             if all(issubclass(owner, Mapping) for owner in pair):
                 yield names[:depth], names[depth]
 

@@ -17,6 +17,8 @@ from jaxreg._core.leaves import pick, put
 from jaxreg._core.types import PyTree
 
 _OPENED = ("jit", "remat2", "scan")
+# With `jax_remat3`, these classes of one generic primitive replace primitives of their own.
+_USUAL_NAMES = {"RematTraced": "remat2", "CheckpointName": "name", "CheckpointNameFwd": "name"}
 
 type Apply = Callable[[Op, Sequence[Any]], list[Any]]
 
@@ -38,8 +40,14 @@ class Value:
 
     @property
     def is_zero(self) -> bool:
-        is_number = self.is_known and not self.shape
-        return is_number and jnp.issubdtype(self.aval.dtype, jnp.number) and self.constant == 0
+        return self.number == 0
+
+    @property
+    def number(self) -> Any:
+        """The contents of a known numeric scalar as a Python number, or else `None`."""
+        if self.is_known and not self.shape and jnp.issubdtype(self.aval.dtype, jnp.number):
+            return np.asarray(self.constant).item()  # Comparing a JAX array would be traced.
+        return None
 
     @property
     def is_known(self) -> bool:
@@ -58,11 +66,16 @@ class Op:
 
     @property
     def name(self) -> str:
-        return self.equation.primitive.name
+        return _name(self.equation)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """`params`, in a form that can be compared with those of another operation."""
+        return _settings(self.equation) if self.name == "name" else self.params
 
     def is_labelled(self, label: str) -> bool:
         """Whether this is `checkpoint_name(x, label)`."""
-        return self.name == "name" and self.params["name"] == label
+        return self.name == "name" and self.settings["name"] == label
 
     @functools.cached_property
     def bodies(self) -> dict[str, list["Program"]]:
@@ -325,6 +338,15 @@ def _without_idle_starts(op: Op) -> Op:
     return dataclasses.replace(op, inputs=(*op.inputs[:arrays], *starts))
 
 
+def _name(equation: Any) -> str:
+    return _USUAL_NAMES.get(type(equation.params.get("_prim")).__name__, equation.primitive.name)
+
+
+def _settings(equation: Any) -> dict[str, Any]:
+    """The parameters that the usual primitive would have."""
+    return equation.params["_prim"].params if "_prim" in equation.params else equation.params
+
+
 def _op(equation: Any, inputs: tuple[Value, ...], opened: tuple[str, ...]) -> Op:
     params, outputs = equation.params, tuple(Value(var.aval) for var in equation.outvars)
     if equation.primitive.name == "scan" and "scan" in opened:
@@ -348,8 +370,9 @@ def _flatten(
         )
 
     for equation in jaxpr.eqns:
-        if equation.primitive.name in opened and equation.primitive.name != "scan":
-            body = equation.params["call_jaxpr" if "call_jaxpr" in equation.params else "jaxpr"]
+        if (name := _name(equation)) in opened and name != "scan":
+            settings = _settings(equation)
+            body = settings["call_jaxpr" if "call_jaxpr" in settings else "jaxpr"]
             outputs = _flatten(body, read(equation.invars), ops, opened)
         else:
             ops.append(_op(equation, read(equation.invars), opened))

@@ -122,7 +122,7 @@ class _Comparison:
             return all(op.params.get(x) == twin.params.get(x) for x in ("length", "reverse"))
         # As dicts, which count an object as equal to itself even if it is a NaN fill value.
         ours, theirs = (
-            {name: x.params[name] for name in x.params.keys() - _SHAPE_PARAMS - x.bodies.keys()}
+            {name: x.settings[name] for name in x.settings.keys() - _SHAPE_PARAMS - x.bodies.keys()}
             for x in (op, twin)
         )
         return ours == theirs
