@@ -26,9 +26,7 @@ class Extras(NamedTuple):
 
 def unpack_loss(result: Any, leaves: Leaves, weights: jax.Array | None) -> tuple[jax.Array, Extras]:
     """The batch's loss. `weights` are those of its rows, and average 1 over all the data."""
-    has_extras = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
-    loss = result[0] if has_extras else result
-    extras: dict[str, Any] = result[1] if has_extras else {}
+    loss, extras = split_extras(result)
     shape = jax.tree.map(jnp.shape, loss)
     if weights is not None:
         if shape not in (weights.shape, (*weights.shape, 1)):
@@ -45,6 +43,11 @@ def unpack_loss(result: Any, leaves: Leaves, weights: jax.Array | None) -> tuple
     if taken := [name for name in metrics if name in _RESERVED or str(name).startswith("val_")]:
         raise ValueError(f"the history has its own {taken[0]!r}; give that metric another name")
     return widen(loss), Extras(as_scalars(metrics), _by_path(extras.get("state"), leaves))
+
+
+def split_extras(result: Any) -> tuple[Any, dict[str, Any]]:
+    has_extras = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
+    return result if has_extras else (result, {})
 
 
 def as_scalars(metrics: dict[str, Any]) -> dict[str, jax.Array]:
