@@ -6,8 +6,9 @@ and gradient, for the cost of a few plain steps.
 """
 
 import collections
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +19,8 @@ from jaxreg._core.data import example_count
 from jaxreg._core.dtypes import root, widen
 from jaxreg._core.keys import Stream, numbered, salted
 from jaxreg._core.leaves import Leaves, Mask, pick, put
-from jaxreg._core.program import Interpreter, Op, Program, trace
+from jaxreg._core.primitives import ELEMENTWISE, RELABELLING
+from jaxreg._core.program import Interpreter, Op, Program, Value, trace
 from jaxreg._core.sharding import device_count, with_rows, with_rows_inferred
 from jaxreg._core.types import LossFn, PyTree
 from jaxreg.noise.draws import paths_of, shifted, standard_normal
@@ -48,8 +50,13 @@ def mean_with_own_noise(
 
     def mean_excess(arguments: PyTree) -> jax.Array:
         weights, batch, key, source, deviations = arguments
-        one_row = jax.tree.map(lambda x: with_rows(x, 1), batch)
-        program = trace(loss_of, weights, one_row, key)[0].pruned()
+
+        def trace_at(rows: int) -> Program:
+            resized = jax.tree.map(lambda x: with_rows(x, rows), batch)
+            return trace(loss_of, weights, resized, key)[0].pruned()
+
+        program = trace_at(1)
+        _refuse_mixing(program, trace_at)
         products = _single_products(program, len(weights))
         is_drawn = [i not in products.values() for i in range(len(weights))]
 
@@ -81,6 +88,31 @@ def mean_with_own_noise(
     arguments = weights, batch, key, source, deviations
     excess = with_rows_inferred(mean_excess, arguments, batch, has_rows=False)
     return loss_of(weights, batch, key) + excess
+
+
+def _refuse_mixing(on_one_row: Program, trace_at: Callable[[int], Program]) -> None:
+    """A loss that centres on the batch, or compares its rows, is another function on one row."""
+    values = (x for op, _ in on_one_row.all_ops() for x in (*op.inputs, *op.outputs))
+    sizes = math.prod({size for value in values for size in value.shape if size})
+    # With a number of rows that shares no factor with any other length, shapes show the batch.
+    count = next(n for n in itertools.count(5) if math.gcd(n, sizes) == 1)
+
+    def batch_axes(value: Value) -> int:
+        return sum(size % count == 0 for size in value.shape if size)
+
+    sums: set[Value] = set()  # Sums over the batch, and what is computed from those alone.
+    for op, _ in trace_at(count).all_ops():
+        rows = [x for x in op.inputs if batch_axes(x) and x not in sums]
+        centres = op.name == "sub" and op.inputs[0] in rows and op.inputs[1] in sums
+        if centres or (op.name == "dot_general" and batch_axes(op.outputs[0]) > 1):
+            raise ValueError(
+                "per_example=True runs loss_fn on one example at a time, but it mixes examples, as "
+                "BatchNorm in training mode or a contrastive loss does. Leave per_example off"
+            )
+        is_sum = op.name == "reduce_sum" and rows and not batch_axes(op.outputs[0])
+        is_of_sums = not rows and sums.intersection(op.inputs)
+        if is_sum or (is_of_sums and op.name in ELEMENTWISE | RELABELLING):
+            sums.update(op.outputs)
 
 
 def _single_products(program: Program, weights: int) -> dict[Op, int]:
