@@ -55,8 +55,24 @@ def named(parent: Stream, name: str) -> Stream:
 
 
 def numbered(parent: Stream, number: jax.Array, word: int = 3) -> Stream:
-    """Counters that are nested must each use another `word`, or (1, 2) would equal (2, 1)."""
+    """Counters that are nested must each use another `word`, or (1, 2) would equal (2, 1).
+
+    Words 0 and 1 hold the user's seed, and are free for a counter only in a `hashed` stream.
+    """
     return Stream(parent ^ (np.eye(_WORDS, dtype=np.uint32)[word] * number.astype(np.uint32)))
+
+
+@functools.partial(jax.jit, inline=True)
+def hashed(source: Stream) -> Stream:
+    """A stream in which seeds and counters that were close no longer differ by a few bits."""
+    return Stream(stored_on_cpu(jax.random.bits(sampler(source), (_WORDS,), np.uint32)))
+
+
+def for_step(source: Stream, step: jax.Array, member: Any = None) -> Stream:
+    """A link's stream at one step. Each `member` of an ensemble has its own."""
+    if member is not None:
+        source = hashed(numbered(named(source, "member"), jnp.asarray(member)))
+    return numbered(source, step)
 
 
 def sampler(source: Stream) -> jax.Array:

@@ -91,11 +91,14 @@ class Jacobian:
 
     def traces(self, curvature: Curvature | None = None) -> jax.Array:
         """tr(Jᵀ H J), with shape (batch,)."""
-        return self._contract(curvature, None, averaged=False)
+        return self._contract(curvature, None, None, averaged=False)
 
-    def mean_trace(self, curvature: Curvature | None, probes: Probes | None) -> jax.Array:
-        """`traces(curvature).mean()`, or an unbiased estimate of it."""
-        return self._contract(curvature, probes, averaged=True) / (probes.count if probes else 1)
+    def mean_trace(
+        self, curvature: Curvature | None, probes: Probes | None, weights: jax.Array | None = None
+    ) -> jax.Array:
+        """`mean(weights * traces(curvature))`, or an unbiased estimate of it."""
+        total = self._contract(curvature, probes, weights, averaged=True)
+        return total / (probes.count if probes else 1)
 
     def rows(self, probed: bool) -> int:
         """How many backward passes a direction takes.
@@ -115,8 +118,14 @@ class Jacobian:
         return pullback, Schedule.of(pullback, len(self._params), rows, size)
 
     def _contract(
-        self, curvature: Curvature | None, probes: Probes | None, *, averaged: bool
+        self,
+        curvature: Curvature | None,
+        probes: Probes | None,
+        weights: jax.Array | None,
+        *,
+        averaged: bool,
     ) -> jax.Array:
+        weights = None if weights is None else jnp.asarray(weights, self.dtype)
         pullback, schedule = self.plan(probes.count if probes else None, curved=bool(curvature))
         count, size = pullback.directions, schedule.directions
 
@@ -131,6 +140,9 @@ class Jacobian:
             if curvature:
                 v = jax.vmap(curvature)(jnp.broadcast_to(u, (size, self.batch, self.width)))
             if self.rows(bool(probes)) < self.batch:
+                # One pass serves all the examples, so their weights go into the directions.
+                if weights is not None:
+                    v = (u if v is None else v) * weights[None, :, None]
                 inner = streamlined(lambda uv: self._inner(pullback, self._inputs, *uv))
                 return inner((u, v)) / self.batch
             is_basis = not probes and size == count and pullback.is_linear
@@ -139,7 +151,12 @@ class Jacobian:
             rows = [x.swapaxes(0, 1) if x is not None else None for x in (u if probes else None, v)]
             over = mean_in_chunks if averaged else map_in_chunks
             devices = device_count(self._inputs)
-            return over(streamlined(jax.vmap(one)), (examples, *rows), schedule.examples, devices)
+            norms = streamlined(jax.vmap(one))
+
+            def weighted(items: tuple[PyTree, jax.Array | None]) -> jax.Array:
+                return norms(items[0]) if items[1] is None else norms(items[0]) * items[1]
+
+            return over(weighted, ((examples, *rows), weights), schedule.examples, devices)
 
         ks = jnp.arange(-(-count // size) * size).reshape(-1, size)
         if len(ks) == 1:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxreg._core.data import join_rows, split_rows, squeezed_shape
 from jaxreg._core.dtypes import cast_like, is_float, widen, widened
@@ -60,6 +61,15 @@ class LossSurface:
         """Each example's Hessian times its row of `direction`."""
         direction = vary_like(sharded_like(direction, self.base), self.base)
         return replicated(self._hessian(direction)[0])
+
+    def couples_examples(self) -> jax.Array:
+        """Whether moving the outputs of some examples changes the gradient for the others."""
+        rows, width = self.base.shape
+        # Irregular, so that a loss that pairs rows at a fixed distance is found too.
+        is_moved = np.random.default_rng(0).permutation(rows)[:, None] % 2 == 0
+        pattern = jnp.cos(jnp.arange(width, dtype=self.base.dtype))[None]
+        response = self.curvature(jnp.where(is_moved, pattern, 0))
+        return jnp.any((jnp.abs(response) > 0) & ~is_moved)
 
 
 def _laid_out_for(outputs: PyTree, targets: PyTree) -> PyTree:

@@ -9,11 +9,15 @@ from jaxreg._core.keys import Stream, numbered, sampler
 
 
 class Probes(NamedTuple):
-    """`count` directions for each example. An example's signs depend on its row's number alone."""
+    """`count` directions for each example. An example's signs depend on its row's number alone.
+
+    `source` must come from a `hashed` stream, since the rows are counted in a word of the seed.
+    `device` says which part of a batch that is spread over devices these rows are.
+    """
 
     count: int  # type: ignore[assignment]
     source: Stream
-    first_row: Any = 0
+    device: Any = 0
 
     def draw(self, k: jax.Array, rows: int, width: int, dtype: Any) -> jax.Array:
         """Direction k of each example, with shape (rows, width)."""
@@ -24,4 +28,4 @@ class Probes(NamedTuple):
             bits = (words >> jnp.arange(32, dtype=jnp.uint32)[None]) & 1
             return (1 - 2 * bits.astype(dtype)).ravel()[:width]
 
-        return jax.vmap(signs)(self.first_row + jnp.arange(rows))
+        return jax.vmap(signs)(self.device * rows + jnp.arange(rows))

@@ -1,15 +1,17 @@
 """What the public functions measure, from their arguments to the engine and across devices."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jaxreg._backend.convolutions import with_quick_convolutions
-from jaxreg._core.arguments import count
+from jaxreg._core.arguments import count, nonnegative_entries, taint
 from jaxreg._core.compiled import Packed, compiled
 from jaxreg._core.data import as_arrays, example_count
+from jaxreg._core.display import is_traced
 from jaxreg._core.dtypes import cast_like, is_array
-from jaxreg._core.keys import Stream, stream
+from jaxreg._core.keys import hashed, stream
 from jaxreg._core.leaves import Leaves, Mask
 from jaxreg._core.selection import Where, as_selection
 from jaxreg._core.sharding import AxisName, vary_like, with_mean_gradient, with_rows_inferred
@@ -56,14 +58,24 @@ class Quantity(NamedTuple):
         return cls(kind, apply_fn, params, inputs, as_selection(where).mask(leaves), loss, targets)
 
     def per_example(self) -> jax.Array:
-        return _per_example(self)
+        return self._explained(_per_example(self))
 
     def penalty(
         self, strength: Number, probes: int | None, key: Key | None, axis_name: AxisName
     ) -> jax.Array:
         """`strength` times the mean over the examples of all the devices along `axis_name`."""
         probes = probe_count(probes, key)
-        mean = _mean(self, probes, stream(key, "probes") if probes else None, axis_name)
+        signs = Probes(probes, hashed(stream(key, "probes"))) if probes else None
+        return self.weighted_penalty(strength, signs, axis_name, None)
+
+    def weighted_penalty(
+        self, strength: Number, probes: Probes | None, axis_name: AxisName, sample_weight: Any
+    ) -> jax.Array:
+        """`penalty`, with each example's value multiplied by its `sample_weight`, if given."""
+        if sample_weight is not None:
+            rows = example_count(self.inputs, "inputs")
+            sample_weight = nonnegative_entries("sample_weight", sample_weight, rows)
+        mean = self._explained(_mean(self, probes, axis_name, sample_weight))
         return cast_like(strength, mean) * mean
 
     def engine(self) -> tuple[Jacobian, Curvature | None]:
@@ -78,8 +90,27 @@ class Quantity(NamedTuple):
         jacobian = Jacobian(apply_fn, params, inputs, selected, of_inputs=kind == "inputs")
         if kind != "gauss-newton":
             return jacobian, None
-        outputs = with_quick_convolutions(lambda _: Packed.of(apply_fn(params, inputs)))(())
-        return jacobian, LossSurface(loss, outputs.unpack(), targets, jacobian.batch).curvature
+        surface = self.loss_surface()
+        if loss is None:
+            return jacobian, surface.curvature
+        validity = cast_like(jnp.where(surface.couples_examples(), jnp.nan, 0), surface.base)
+        return jacobian, lambda direction: taint(surface.curvature(direction), validity)
+
+    def loss_surface(self) -> LossSurface:
+        run = with_quick_convolutions(lambda _: Packed.of(self.apply_fn(self.params, self.inputs)))
+        rows = example_count(self.inputs, "inputs")
+        return LossSurface(self.loss, run(()).unpack(), self.targets, rows)
+
+    def _explained(self, result: jax.Array) -> jax.Array:
+        """`result`, unless it is NaN because of the loss. Under a transform it stays NaN."""
+        is_suspect = self.kind == "gauss-newton" and not is_traced(result)
+        if is_suspect and jnp.isnan(result).any() and _couples_examples(self):
+            raise ValueError(
+                "loss lets one example's outputs change the gradient for another, as a contrastive "
+                "loss does, so an example has no Gauss-Newton trace of its own. Use "
+                "with_weight_noise or jacobian_penalty with this loss"
+            )
+        return result
 
 
 def probe_count(probes: int | None, key: Key | None) -> int | None:
@@ -89,30 +120,40 @@ def probe_count(probes: int | None, key: Key | None) -> int | None:
 
 
 @compiled
+def _couples_examples(quantity: Quantity) -> jax.Array:
+    return quantity.loss_surface().couples_examples()
+
+
+@compiled
 def _per_example(quantity: Quantity) -> jax.Array:
     def measure(quantity: Quantity) -> jax.Array:
         jacobian, curvature = quantity.engine()
-        return jacobian.traces(curvature)
+        traces = jacobian.traces(curvature)
+        # Where the terms of a gradient cancel, the Gram form can round its norm to below 0.
+        return traces if curvature else jnp.where(traces < 0, 0, traces)
 
     return with_rows_inferred(measure, quantity, quantity.inputs, has_rows=True)
 
 
 @compiled
 def _mean(
-    quantity: Quantity, probes: int | None, source: Stream | None, axis_name: AxisName
+    quantity: Quantity, probes: Probes | None, axis_name: AxisName, weights: jax.Array | None
 ) -> jax.Array:
-    def measure(arguments: tuple[Quantity, Stream, jax.Array]) -> jax.Array:
-        quantity, source, device = arguments
+    def measure(arguments: tuple[Quantity, Probes | None, jax.Array | None]) -> jax.Array:
+        quantity, probes, weights = arguments
         jacobian, curvature = quantity.engine()
-        signs = Probes(probes, source, device * jacobian.batch) if probes else None
-        return jacobian.mean_trace(curvature, signs)
+        return jacobian.mean_trace(curvature, probes, weights)
+
+    def mean(quantity: Quantity, probes: Probes | None) -> jax.Array:
+        arguments = quantity, probes, weights
+        return with_rows_inferred(measure, arguments, quantity.inputs, has_rows=False)
 
     if axis_name in (None, ()):
-        return with_rows_inferred(measure, (quantity, source, 0), quantity.inputs, has_rows=False)
+        return mean(quantity, probes)
     device = jax.lax.axis_index(axis_name)
     quantity = quantity._replace(
         params=with_mean_gradient(quantity.params, axis_name),
         inputs=jax.tree.map(lambda x: vary_like(x, device) if is_array(x) else x, quantity.inputs),
     )
-    mean = with_rows_inferred(measure, (quantity, source, device), quantity.inputs, has_rows=False)
-    return jax.lax.pmean(vary_like(mean, device), axis_name)
+    own = mean(quantity, probes._replace(device=device) if probes else None)
+    return jax.lax.pmean(vary_like(own, device), axis_name)

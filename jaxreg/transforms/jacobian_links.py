@@ -1,6 +1,5 @@
 """Links that run the model on the batch, and add the gradient of a Jacobian penalty."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,22 +9,25 @@ import optax
 
 from jaxreg._core.arguments import nonnegative
 from jaxreg._core.dtypes import is_array
-from jaxreg._core.keys import numbered, sampler, stream
+from jaxreg._core.keys import for_step, hashed, named, stream
 from jaxreg._core.leaves import Leaves, pick
 from jaxreg._core.selection import Where, as_selection
 from jaxreg._core.sharding import AxisName, vary_like, varying_axes
 from jaxreg._core.types import ApplyFn, Key, Number, PyTree
-from jaxreg.jacobian import (
-    gauss_newton_penalty,
-    input_jacobian_penalty,
-    jacobian_penalty,
-    loss_gradient_penalty,
-)
 from jaxreg.jacobian.losses import Loss
-from jaxreg.jacobian.quantities import probe_count
+from jaxreg.jacobian.probes import Probes
+from jaxreg.jacobian.quantities import Kind, Quantity, probe_count
 from jaxreg.transforms.injection import injectable
 from jaxreg.transforms.penalty_gradients import add_gradients
+from jaxreg.transforms.replicas import Replicas
 from jaxreg.transforms.requirements import required_params
+
+_NAMES: dict[Kind, str] = {
+    "weights": "add_jacobian_penalty",
+    "inputs": "add_input_jacobian_penalty",
+    "gauss-newton": "add_gauss_newton_penalty",
+    "loss gradient": "add_loss_gradient_penalty",
+}
 
 
 class ProbeState(NamedTuple):
@@ -49,15 +51,21 @@ def add_jacobian_penalty(
 
     Call `update(updates, state, params, inputs=batch_inputs)`, as `jaxreg.fit` does. `where`
     picks the W of ‖∇_W ŷ‖²; the penalty's gradient reaches every parameter that it depends on.
-    With `probes` and a `key`, each step draws new directions. With `axis_name`, every replica
-    adds the gradient for the whole batch.
+    With `probes` and a `key`, each step draws new directions.
+
+    `update` also takes `sample_weight=`, one for each example, which makes the mean that of
+    `sample_weight * norms`; and `member=`, an integer that gives each member of an ensemble its
+    own probes.
+
+    Under `pmap` or `shard_map`, replicas that are given the same averaged updates all add the
+    gradient for the whole batch. `axis_name` names the axes to average over instead; `()` is none.
 
     >>> link, w = jaxreg.add_jacobian_penalty(lambda w, x: w**2 * x, 0.5), jnp.array(3.0)
     >>> print(link.update(jnp.array(0.0), link.init(w), w, inputs=jnp.ones(1))[0])
     12.0
     """
-    settings = {"variance": nonnegative("variance", variance)}
-    return _link(jacobian_penalty, apply_fn, settings, where, axis_name, probes, key)
+    strength = nonnegative("variance", variance)
+    return _link("weights", apply_fn, strength, None, where, axis_name, probes, key)
 
 
 @injectable
@@ -76,8 +84,8 @@ def add_input_jacobian_penalty(
     >>> print(link.update(jnp.array(0.0), link.init(w), w, inputs=jnp.ones(1))[0])
     3.0
     """
-    settings = {"variance": nonnegative("variance", variance)}
-    return _link(input_jacobian_penalty, apply_fn, settings, where, axis_name, probes, key)
+    strength = nonnegative("variance", variance)
+    return _link("inputs", apply_fn, strength, None, where, axis_name, probes, key)
 
 
 @injectable
@@ -98,8 +106,8 @@ def add_gauss_newton_penalty(
     >>> print(link.update(jnp.array(0.0), link.init(w), w, inputs=x, targets=x)[0])
     6.0
     """
-    settings = {"variance": nonnegative("variance", variance), "loss": loss}
-    return _link(gauss_newton_penalty, apply_fn, settings, where, axis_name, probes, key)
+    strength = nonnegative("variance", variance) / 2
+    return _link("gauss-newton", apply_fn, strength, loss, where, axis_name, probes, key)
 
 
 @injectable
@@ -118,57 +126,77 @@ def add_loss_gradient_penalty(
     >>> print(link.update(jnp.array(0.0), link.init(w), w, inputs=x, targets=x)[0])
     8.0
     """
-    settings = {"strength": nonnegative("strength", strength), "loss": loss}
-    return _link(loss_gradient_penalty, apply_fn, settings, where, axis_name)
+    strength = nonnegative("strength", strength)
+    return _link("loss gradient", apply_fn, strength, loss, where, axis_name)
 
 
 def _link(
-    penalty: Callable[..., jax.Array],
+    kind: Kind,
     apply_fn: ApplyFn,
-    settings: dict[str, Any],
+    strength: Number,
+    loss: Loss | None,
     where: Where,
     axis_name: AxisName,
     probes: int | None = None,
     key: Key | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    name, selection = f"add_{penalty.__name__}", as_selection(where)
+    name, selection = _NAMES[kind], as_selection(where)
     _require_function("apply_fn", apply_fn, "apply_fn(params, inputs)")
-    if settings.get("loss") is not None:
-        _require_function("loss", settings["loss"], "loss(outputs, targets)")
+    if loss is not None:
+        _require_function("loss", loss, "loss(outputs, targets)")
     probes = probe_count(probes, key)
-    source = stream(key, name) if probes else None
+    source = hashed(stream(key, name)) if probes else None
+    needed = ["inputs"] if kind in ("weights", "inputs") else ["inputs", "targets"]
 
     def init(params: PyTree) -> Any:
         _refuse_masked(name, params)
-        if penalty is not input_jacobian_penalty:
+        if kind != "inputs":
             selection.mask(Leaves.of(params))  # A bad selection fails now.
         if source is None:
             return optax.EmptyState()
         return ProbeState(jnp.zeros((), jnp.int32), jnp.copy(source))
 
     def update(
-        updates: PyTree, state: Any, params: PyTree = None, *, frozen: PyTree = None, **extra: Any
+        updates: PyTree,
+        state: Any,
+        params: PyTree = None,
+        *,
+        frozen: PyTree = None,
+        sample_weight: Any = None,
+        member: Any = None,
+        replicated: bool = True,
+        **extra: Any,
     ) -> tuple[PyTree, Any]:
+        """`replicated=False` says that the loop does not average gradients under `pmap`."""
         leaves = required_params(name, params)
         _refuse_masked(name, params)
-        batch = _batch(name, extra, ["inputs", "targets"] if "loss" in settings else ["inputs"])
+        batch = _batch(name, extra, needed)
         if frozen is not None:
             missing = tuple(value is None for value in leaves.values)
             rest = pick(leaves.aligned(frozen, "frozen"), missing)
             leaves = Leaves.of(leaves.replace(missing, rest))
-        function = functools.partial(penalty, apply_fn, **batch, **settings, where=selection)
+        replicas, signs = Replicas({}), None
+        if axis_name is None and replicated:
+            given = pick(leaves.aligned(updates, "updates"), leaves.trainable)
+            replicas = Replicas.of((given, leaves.pick(leaves.trainable), strength, state, member))
         if probes:
             state = ProbeState(jnp.asarray(optax.safe_increment(state.count)), state.key_data)
-            step_key = sampler(numbered(state.key_data, state.count))
-            function = functools.partial(function, probes=probes, key=step_key)
-        gradients = _gradients(function, leaves, batch, updates, axis_name)
-        return add_gradients(updates, leaves, gradients), state
+            own = named(for_step(state.key_data, state.count, member), "probes")
+            signs = Probes(probes, own, replicas.device())
+
+        def penalty(params: PyTree, axis_name: AxisName) -> jax.Array:
+            inputs, targets = batch["inputs"], batch.get("targets")
+            quantity = Quantity.of(kind, apply_fn, params, inputs, selection, loss, targets)
+            return quantity.weighted_penalty(strength, signs, axis_name, sample_weight)
+
+        gradients = _gradients(penalty, leaves, (batch, sample_weight), updates, axis_name)
+        return add_gradients(updates, leaves, replicas.mean(gradients)), state
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
 def _gradients(
-    penalty: Callable[..., jax.Array],
+    penalty: Callable[[PyTree, AxisName], jax.Array],
     leaves: Leaves,
     batch: PyTree,
     updates: PyTree,
@@ -182,7 +210,7 @@ def _gradients(
         lambda x: vary_like(x, updates) if is_array(x) else x, leaves.pick(leaves.trainable)
     )
     local = Leaves.of(leaves.replace(leaves.trainable, own))
-    gradients = local.gradient(lambda params: penalty(params, axis_name=axis_name))
+    gradients = local.gradient(lambda params: penalty(params, axis_name))
     # A device's own copy of the parameters has only got that device's share of the mean.
     shares = tuple(varying_axes(own).intersection(jax.tree.leaves(axis_name)))
     return jax.lax.psum(gradients, shares) if shares else gradients
