@@ -51,7 +51,7 @@ def _stream(key: jax.Array, name: str) -> Stream:
 
 
 def named(parent: Stream, name: str) -> Stream:
-    return Stream(parent ^ _digest(name))
+    return Stream(parent ^ digest(name))
 
 
 def numbered(parent: Stream, number: jax.Array, word: int = 3) -> Stream:
@@ -101,7 +101,7 @@ def occurs(key: jax.Array, shape: tuple[int, ...], chance: Number) -> jax.Array:
 
 def salted(key: jax.Array, name: str) -> jax.Array:
     """An independent key of the user's own kind, which may be split."""
-    return jax.random.fold_in(key, _digest(name)[0])
+    return jax.random.fold_in(key, digest(name)[0])
 
 
 def numpy_generator(key: Any, name: str) -> np.random.Generator:
@@ -134,5 +134,6 @@ def as_typed_keys(tree: PyTree) -> PyTree:
     )
 
 
-def _digest(name: str) -> np.ndarray:
+def digest(name: str) -> np.ndarray:
+    """The bits that `named` flips."""
     return np.frombuffer(hashlib.blake2b(name.encode(), digest_size=4 * _WORDS).digest(), "<u4")

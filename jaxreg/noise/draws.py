@@ -2,21 +2,27 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxreg._backend.generators import draw_each
+from jaxreg._backend.platform import is_cpu
 from jaxreg._core.arguments import taint
 from jaxreg._core.dtypes import cast_like, wide_dtype, widen
-from jaxreg._core.keys import Stream, named, occurs
+from jaxreg._core.keys import Stream, digest, occurs
 from jaxreg._core.leaves import Leaves, Mask, pick
+from jaxreg._core.packing import map_stacked
 from jaxreg._core.sharding import sharded_like
 from jaxreg._core.types import Number, PyTree
 from jaxreg.noise.quantile import normal
 
 type Paths = tuple[tuple[str, ...], ...]
 type Arrays = list[jax.Array]
+
+# A CPU takes some 70 ms to compile each draw, so many small leaves of one shape are drawn together.
+_MOST_UNSTACKED = 48
 
 
 def add_noise(source: Stream, leaves: Leaves, mask: Mask, variance: Number) -> PyTree:
@@ -50,7 +56,14 @@ def _draw(
     like: Sequence[jax.Array],
     paths: Paths,
 ) -> Arrays:
-    noise = draw_each(draw, [named(source, repr(path)) for path in paths], like) if like else []
+    def each(like: Sequence[jax.Array], digests: Sequence[Any]) -> Arrays:
+        return draw_each(draw, [Stream(source ^ x) for x in digests], like) if like else []
+
+    digests = [digest(repr(path)) for path in paths]
+    if len(like) > _MOST_UNSTACKED and is_cpu():
+        noise = map_stacked(lambda x, own: each([x], [own])[0], like, digests)
+    else:
+        noise = each(like, digests)
     # On an explicit mesh, this keeps each device from drawing all of the noise.
     return jax.tree.map(sharded_like, noise, list(like))
 

@@ -58,7 +58,9 @@ def mean_with_own_noise(
         program = trace_at(1)
         _refuse_mixing(program, trace_at)
         products = _single_products(program, len(weights))
-        is_drawn = [i not in products.values() for i in range(len(weights))]
+        outputs = {i: op.outputs[0].aval for op, i in products.items()}
+        is_drawn = [i not in outputs for i in range(len(weights))]
+        like = [jnp.zeros_like(outputs.get(i, w)) for i, w in enumerate(weights)]
 
         def excess(item: tuple[PyTree, jax.Array]) -> jax.Array:
             row, index = item
@@ -72,12 +74,11 @@ def mean_with_own_noise(
                     return results
                 i = products[op]
                 x = widen(operands[1 - op.inputs.index(program.inputs[i])])
-                (unit,) = standard_normal(own, results, paths[i : i + 1])
-                return [shifted(results[0], deviations[i] * root(jnp.sum(x * x)), unit)]
+                return [shifted(results[0], deviations[i] * root(jnp.sum(x * x)), units[i])]
 
-            drawn = pick(weights, is_drawn)
-            units = standard_normal(own, drawn, tuple(pick(paths, is_drawn)))
-            noisy = list(map(shifted, drawn, pick(list(deviations), is_drawn), units))
+            units = standard_normal(own, like, paths)
+            columns = (pick(x, is_drawn) for x in (weights, deviations, units))
+            noisy = list(map(shifted, *columns))
             (loss,) = program.run([*put(weights, is_drawn, noisy), *rest], Interpreter(apply))
             return loss - program.run([*weights, *rest])[0]
 
@@ -85,7 +86,8 @@ def mean_with_own_noise(
         lanes = lanes_for(lambda: excess(jax.tree.map(lambda x: x[0], items)))
         return mean_in_chunks(jax.vmap(excess), items, lanes, device_count(jax.tree.leaves(batch)))
 
-    arguments = weights, batch, key, source, deviations
+    # Taken apart here: a slice inside the loop would make each layer's kernels compile separately.
+    arguments = weights, batch, key, source, list(deviations)
     excess = with_rows_inferred(mean_excess, arguments, batch, has_rows=False)
     return loss_of(weights, batch, key) + excess
 

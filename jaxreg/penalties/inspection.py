@@ -11,10 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg._core.arguments import as_axes
+from jaxreg._core.compiled import Packed
 from jaxreg._core.data import as_arrays
 from jaxreg._core.display import aligned, is_traced, show
 from jaxreg._core.dtypes import widen
 from jaxreg._core.leaves import Leaves, is_equinox_module, pick
+from jaxreg._core.packing import map_stacked
 from jaxreg._core.places import Place, words
 from jaxreg._core.selection import Where, as_selection
 from jaxreg._core.types import PyTree
@@ -133,8 +135,10 @@ def _output_axes(place: Place, shape: Shape, layer: dict[str, Shape]) -> tuple[i
 
 @functools.partial(jax.jit, static_argnums=1)
 def _measure(ws: list[jax.Array], axes: tuple[Any, ...]) -> list[jax.Array]:
-    def measure(w: jax.Array, own: Any) -> tuple[Any, ...]:
-        dead = 0 if own is None else jnp.count_nonzero(jnp.all(w == 0, other_axes(own, w)))
+    def measure(w: jax.Array, own: Packed) -> tuple[Any, ...]:
+        units = own.unpack()
+        dead = 0 if units is None else jnp.count_nonzero(jnp.all(w == 0, other_axes(units, w)))
         return fraction_of_zeros([w]), dead, norm([widen(w)], None)
 
-    return [jnp.array(column) for column in zip(*map(measure, ws, axes), strict=True)]
+    rows = map_stacked(measure, ws, list(map(Packed.of, axes)))
+    return [jnp.array(column) for column in zip(*rows, strict=True)]

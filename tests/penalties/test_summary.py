@@ -65,3 +65,10 @@ def test_it_sweeps():
     swept = jax.vmap(lambda a: jaxreg.summary(jaxreg.l1(a).prox(KERNEL, 1.0)))(jnp.array([0.0, 9]))
     assert swept.dead_units.tolist() == [[1], [4]]
     assert "1 leaves" in str(swept)
+
+
+def test_leaves_of_one_shape_keep_their_own_rows_and_axes():
+    dead_row = np.float32([[0, 0], [3, 4]])
+    summary = jaxreg.summary({"a.weight": dead_row, "b.weight": 2 * dead_row.T, "kernel": dead_row})
+    assert summary.dead_units.tolist() == [1, 0, 0]
+    assert_close(summary.norm, np.array([5, 10, 5]))
