@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg._backend.attention import with_plain_attention
+from jaxreg._backend.memory import chunk_elements
 from jaxreg._core.chunks import map_in_chunks, map_in_turn, mean_in_chunks, sum_in_turn
 from jaxreg._core.data import example_count, split_rows
 from jaxreg._core.dtypes import cast_like, is_array, is_float, wide_dtype
@@ -107,6 +108,12 @@ class Jacobian:
         probes: the examples' signs are independent, so their cross terms have mean 0.
         """
         return 1 if probed and self.mixing else self.batch
+
+    def rows_at_once(self) -> int:
+        """How many examples fit in one chunk of the model's forward pass."""
+        if self.mixing:
+            return self.batch
+        return max(1, chunk_elements() // max(1, self._model.footprint()))
 
     def plan(self, probes: int | None, *, curved: bool = False) -> tuple[Pullback, Schedule]:
         directions = probes or self.width

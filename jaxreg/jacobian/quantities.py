@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxreg._backend.convolutions import with_quick_convolutions
 from jaxreg._core.arguments import count, nonnegative_entries, taint
+from jaxreg._core.chunks import map_in_chunks
 from jaxreg._core.compiled import Packed, compiled
 from jaxreg._core.data import as_arrays, example_count
 from jaxreg._core.display import is_traced
@@ -14,7 +15,13 @@ from jaxreg._core.dtypes import cast_like, is_array
 from jaxreg._core.keys import hashed, stream
 from jaxreg._core.leaves import Leaves, Mask
 from jaxreg._core.selection import Where, as_selection
-from jaxreg._core.sharding import AxisName, vary_like, with_mean_gradient, with_rows_inferred
+from jaxreg._core.sharding import (
+    AxisName,
+    device_count,
+    vary_like,
+    with_mean_gradient,
+    with_rows_inferred,
+)
 from jaxreg._core.types import ApplyFn, Key, Number, PyTree
 from jaxreg.jacobian.engine import Curvature, Jacobian
 from jaxreg.jacobian.losses import Loss, LossSurface, example_losses
@@ -90,16 +97,25 @@ class Quantity(NamedTuple):
         jacobian = Jacobian(apply_fn, params, inputs, selected, of_inputs=kind == "inputs")
         if kind != "gauss-newton":
             return jacobian, None
-        surface = self.loss_surface()
+        surface = self.loss_surface(jacobian.rows_at_once())
         if loss is None:
             return jacobian, surface.curvature
         validity = cast_like(jnp.where(surface.couples_examples(), jnp.nan, 0), surface.base)
         return jacobian, lambda direction: taint(surface.curvature(direction), validity)
 
-    def loss_surface(self) -> LossSurface:
-        run = with_quick_convolutions(lambda _: Packed.of(self.apply_fn(self.params, self.inputs)))
+    def loss_surface(self, limit: int) -> LossSurface:
+        """The model runs on at most `limit` examples at a time."""
+        run = with_quick_convolutions(lambda inputs: Packed.of(self.apply_fn(self.params, inputs)))
         rows = example_count(self.inputs, "inputs")
-        return LossSurface(self.loss, run(()).unpack(), self.targets, rows)
+        if limit < rows and all(
+            x.shape[:1] == (rows,) for x in jax.eval_shape(run, self.inputs).arrays
+        ):
+            outputs = map_in_chunks(
+                run, self.inputs, limit, device_count(jax.tree.leaves(self.inputs))
+            )
+        else:
+            outputs = run(self.inputs)
+        return LossSurface(self.loss, outputs.unpack(), self.targets, rows)
 
     def _explained(self, result: jax.Array) -> jax.Array:
         """`result`, unless it is NaN because of the loss. Under a transform it stays NaN."""
@@ -121,7 +137,7 @@ def probe_count(probes: int | None, key: Key | None) -> int | None:
 
 @compiled
 def _couples_examples(quantity: Quantity) -> jax.Array:
-    return quantity.loss_surface().couples_examples()
+    return quantity.loss_surface(quantity.engine()[0].rows_at_once()).couples_examples()
 
 
 @compiled

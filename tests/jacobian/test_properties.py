@@ -11,9 +11,10 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 import jaxreg
+from jaxreg.jacobian.engine import Jacobian
 from jaxreg.jacobian.schedule import Schedule
 from tests.jacobian.support import insist_on, routes
-from tests.support import assert_close, brute_force_norms, init_mlp, mlp, normal
+from tests.support import assert_close, brute_force_norms, init_mlp, mlp, normal, temporary_bytes
 
 PARAMS, X, LABELS = init_mlp(3, 5, 4), normal(7, 3), jnp.arange(7) % 4
 LOSS = {"loss": optax.softmax_cross_entropy_with_integer_labels}
@@ -116,3 +117,18 @@ def test_the_nnx_recipe_with_batch_norm_and_dropout(deterministic):
     zeros = nnx.grad(lambda model: 0 * model(X).sum())(model)
     expected = jax.jit(jax.grad(lambda p: -brute_force_norms(apply_fn, p, X).mean()))(params)
     assert_close(optimizer.update(model, zeros, inputs=X), expected, 1e-3, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_the_gauss_newton_penalty_runs_the_model_in_chunks(on_cpu, monkeypatch):
+    def gradient(params, x, labels):
+        model = functools.partial(mlp)
+        return jax.grad(jaxreg.gauss_newton_penalty, 1)(model, params, x, labels, 1.0, **LOSS)
+
+    rows = 100_000
+    batch = jax.ShapeDtypeStruct((rows, 3), "float32"), jax.ShapeDtypeStruct((rows,), "int32")
+    assert temporary_bytes(gradient, init_mlp(3, 1024, 4), *batch) < 4 * rows * 1024 / 2
+
+    expected = gradient(PARAMS, X, LABELS)
+    monkeypatch.setattr(Jacobian, "rows_at_once", lambda _: 3)
+    assert_close(gradient(PARAMS, X, LABELS), expected)
