@@ -236,6 +236,8 @@ def test_an_input_is_not_a_buffer_whatever_its_name():
 
     inputs = {"price": jnp.ones(1), "running_mean": jnp.ones(1)}
     assert jaxreg.input_jacobian_norms(model, 2.0, inputs) == 5
+    noisy = jaxreg.with_input_noise(lambda w, batch, key: batch[0]["running_mean"][0], 1.0)
+    assert noisy(2.0, (inputs, None), 0) != 1
 
 
 def test_a_reference_is_refused_and_not_skipped():

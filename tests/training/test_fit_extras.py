@@ -99,7 +99,7 @@ def with_nnx():
 
     def loss(params, batch, key):
         outputs, state = apply_fn(params, batch[0], key)
-        return jnp.mean((outputs - batch[1]) ** 2), {"state": state}
+        return jnp.mean((outputs[:, 0] - batch[1]) ** 2), {"state": state}
 
     return loss, params, lambda params: apply_fn(params, X)[1]["layers"][0]["mean"][...]
 

@@ -18,6 +18,7 @@ from tests.support import (
     init_mlp,
     mlp,
     normal,
+    squared_loss,
 )
 
 PARAMS, X, Y = jax.device_get((init_mlp(3, 4, 2), normal(6, 3), normal(6, 2)))
@@ -154,6 +155,16 @@ def test_devices_that_train_models_of_their_own_are_not_averaged():
         function, x = functools.partial(step, **extra), X.reshape(2, 3, 3)
         expected = [step(*own) for own in zip(x, strengths, scales, strict=True)]
         assert_close(on_two_devices(function, x, strengths, scales), expected)
+
+
+@pytest.mark.slow
+def test_fits_under_pmap_stay_apart_and_stop_at_their_own_times():
+    def run(patience):
+        optimizer = optax.chain(LINKS["weights"](mlp, 0.1, **PROBES), optax.sgd(0.1))
+        options = {"validation": (X, Y), "metric_fn": lambda *_: 1.0, "patience": patience}
+        return jaxreg.fit(squared_loss, PARAMS, optimizer, (X, Y), key=0, steps=8, **options).params
+
+    assert_close(on_two_devices(run, np.array([1, 4])), [run(1), run(4)])
 
 
 @pytest.mark.slow
