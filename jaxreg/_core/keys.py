@@ -51,12 +51,28 @@ def _stream(key: jax.Array, name: str) -> Stream:
 
 
 def named(parent: Stream, name: str) -> Stream:
-    return Stream(parent ^ _digest(name))
+    return Stream(parent ^ digest(name))
 
 
 def numbered(parent: Stream, number: jax.Array, word: int = 3) -> Stream:
-    """Counters that are nested must each use another `word`, or (1, 2) would equal (2, 1)."""
+    """Counters that are nested must each use another `word`, or (1, 2) would equal (2, 1).
+
+    Words 0 and 1 hold the user's seed, and are free for a counter only in a `hashed` stream.
+    """
     return Stream(parent ^ (np.eye(_WORDS, dtype=np.uint32)[word] * number.astype(np.uint32)))
+
+
+@functools.partial(jax.jit, inline=True)
+def hashed(source: Stream) -> Stream:
+    """A stream in which seeds and counters that were close no longer differ by a few bits."""
+    return Stream(stored_on_cpu(jax.random.bits(sampler(source), (_WORDS,), np.uint32)))
+
+
+def for_step(source: Stream, step: jax.Array, member: Any = None) -> Stream:
+    """A link's stream at one step. Each `member` of an ensemble has its own."""
+    if member is not None:
+        source = hashed(numbered(named(source, "member"), jnp.asarray(member)))
+    return numbered(source, step)
 
 
 def sampler(source: Stream) -> jax.Array:
@@ -85,7 +101,7 @@ def occurs(key: jax.Array, shape: tuple[int, ...], chance: Number) -> jax.Array:
 
 def salted(key: jax.Array, name: str) -> jax.Array:
     """An independent key of the user's own kind, which may be split."""
-    return jax.random.fold_in(key, _digest(name)[0])
+    return jax.random.fold_in(key, digest(name)[0])
 
 
 def numpy_generator(key: Any, name: str) -> np.random.Generator:
@@ -118,5 +134,6 @@ def as_typed_keys(tree: PyTree) -> PyTree:
     )
 
 
-def _digest(name: str) -> np.ndarray:
+def digest(name: str) -> np.ndarray:
+    """The bits that `named` flips."""
     return np.frombuffer(hashlib.blake2b(name.encode(), digest_size=4 * _WORDS).digest(), "<u4")
