@@ -81,7 +81,7 @@ def sum_in_turn(function: Callable[[PyTree], jax.Array], items: PyTree) -> jax.A
         if not all(pick(local, moving)):  # Under shard_map its gradient would sum over devices.
             return _jvp(summed, primals, tangents)
         # Or an enclosing scan would hoist part of each step, and store it for all the items.
-        arrays = put(arrays, local, jax.lax.optimization_barrier(pick(arrays, local)))
+        arrays = put(arrays, local, _tied(pick(arrays, local)))
         value, gradients = _sum_and_gradients(term, arrays, shared, moving)
         products = [jnp.sum(widen(g) * widen(t)) for g, t in zip(gradients, changes, strict=True)]
         return value, cast_like(total(products), value)
@@ -89,6 +89,15 @@ def sum_in_turn(function: Callable[[PyTree], jax.Array], items: PyTree) -> jax.A
     with_derivative = jax.custom_jvp(summed)
     with_derivative.defjvp(derivative, symbolic_zeros=True)
     return with_derivative(constants + jax.tree.leaves(items))
+
+
+@jax.custom_jvp
+def _tied(arrays: list[Any]) -> list[Any]:
+    """A barrier that tangents bypass. With `jax_remat3`, JAX cannot transpose one on zeros."""
+    return jax.lax.optimization_barrier(arrays)
+
+
+_tied.defjvp(lambda primals, tangents: (_tied(*primals), *tangents), symbolic_zeros=True)
 
 
 def _moving(tangents: list[Any]) -> list[bool]:

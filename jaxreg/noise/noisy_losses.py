@@ -86,7 +86,7 @@ class _Recipe:
             return Leaves.of(as_arrays(params, "params"))
         if not isinstance(batch, tuple | list) or len(batch) != 2:
             raise ValueError(f"input noise needs a batch (inputs, targets), got {type(batch)}")
-        return Leaves.of(as_arrays(batch[0], "inputs"))
+        return Leaves.of_inputs(as_arrays(batch[0], "inputs"))
 
     def put(self, noisy: PyTree, params: PyTree, batch: PyTree) -> tuple[PyTree, PyTree]:
         if self.target == "weight":

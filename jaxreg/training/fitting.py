@@ -22,6 +22,7 @@ from jaxreg.training.batches import Batches, Position
 from jaxreg.training.extras import unpack_loss
 from jaxreg.training.loop import Trainer, train
 from jaxreg.training.results import FitResult, FitState
+from jaxreg.training.statistics import refuse_dropped_statistics
 from jaxreg.training.validation import Validation, train_and_validate
 
 
@@ -207,6 +208,7 @@ def fit_checked(task: Task) -> FitResult:
         (state.params, task.key),
         task.first_batch()[0],
     )
+    refuse_dropped_statistics(task.loss_fn, state.params, task.first_batch()[0], task.key)
     if validation is None:
         return train(task.trainer(), state, task.steps)
     refuse_all_pairs(validation.metric_fn, state.params, validation.data)

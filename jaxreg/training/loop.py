@@ -93,6 +93,7 @@ class Trainer:
             "value": loss,
             "grad_fn": grad_fn,
             "frozen": leaves.replace(floats, [None] * len(visible)),
+            "replicated": False,  # Under pmap, each device trains a model of its own.
         }
         arguments = as_updates(gradients), optimizer_state, leaves.only(floats, visible)
         updates, optimizer_state = _with_accepted(self.optimizer.update, arguments, extras)

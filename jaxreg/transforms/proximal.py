@@ -59,8 +59,9 @@ def proximal(
         decayed.mask(leaves)
 
         def filled(first: Number) -> PyTree:
-            arrays = [jnp.full_like(w, first, wide_dtype(w)) for w in leaves.pick(leaves.trainable)]
-            return leaves.only(leaves.trainable, arrays)
+            mask = leaves.with_moments
+            arrays = [jnp.full_like(w, first, wide_dtype(w)) for w in leaves.pick(mask)]
+            return leaves.only(mask, arrays)
 
         moments = {name: filled(first) for name, first in method.moments.items()}
         return ProximalState(jnp.zeros((), jnp.int32), moments)
