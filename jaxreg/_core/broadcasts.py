@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from jax.extend import source_info_util
 
-from jaxreg._core.bodies import scan_arity, whole_bodies
+from jaxreg._core.bodies import whole_bodies
 from jaxreg._core.compiled import Packed
 from jaxreg._core.primitives import CUSTOM_DERIVATIVES, ELEMENTWISE, RELABELLING
-from jaxreg._core.program import Op, Program, Value, trace
+from jaxreg._core.program import Op, Program, Value, scan_arity, trace
 from jaxreg._core.types import PyTree
 
 _OPENED = ("jit", "remat2", *CUSTOM_DERIVATIVES)

@@ -21,6 +21,7 @@ from jax.extend import core
 
 from jaxreg._core.dtypes import is_array, is_key
 from jaxreg._core.leaves import pick, put
+from jaxreg._core.program import settings_of
 from jaxreg._core.types import PyTree
 
 # A NumPy array up to this size stays in the program, where XLA can fold it.
@@ -167,7 +168,7 @@ def _of_jaxpr(jaxpr: Any, *, with_rules: bool = True) -> Fingerprint:
 
     def of_equation(equation: Any) -> Hashable:
         skipped = _SKIPPED_PARAMS.get(equation.primitive.name, ())
-        params = [(k, of_param(x)) for k, x in equation.params.items() if k not in skipped]
+        params = [(k, of_param(x)) for k, x in settings_of(equation).items() if k not in skipped]
         rule = _of_derivative(equation) if with_rules and skipped else None
         return equation.primitive, of_atoms(equation.invars), *params, equation.ctx, rule
 

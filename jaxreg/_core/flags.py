@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend import source_info_util
 
-from jaxreg._core.bodies import labels_inside, scan_arity, whole_bodies
-from jaxreg._core.program import Interpreter, Op, Program
+from jaxreg._core.bodies import labels_inside, whole_bodies
+from jaxreg._core.program import Interpreter, Op, Program, scan_arity
 
 type Flagged = tuple[list[Any], jax.Array]
 type Body = Callable[[Sequence[Any]], Flagged]
@@ -47,7 +47,7 @@ def _inlined(op: Op, operands: Sequence[Any], bodies: dict[str, list[Body]]) -> 
 
 
 def _checkpoint(op: Op, operands: Sequence[Any], bodies: dict[str, list[Body]]) -> Flagged:
-    return jax.checkpoint(bodies["jaxpr"][0], policy=op.params.get("policy"))(operands)
+    return jax.checkpoint(bodies["jaxpr"][0], policy=op.settings.get("policy"))(operands)
 
 
 def _cond(op: Op, operands: Sequence[Any], bodies: dict[str, list[Body]]) -> Flagged:

@@ -68,13 +68,6 @@ def hashed(source: Stream) -> Stream:
     return Stream(stored_on_cpu(jax.random.bits(sampler(source), (_WORDS,), np.uint32)))
 
 
-def for_step(source: Stream, step: jax.Array, member: Any = None) -> Stream:
-    """A link's stream at one step. Each `member` of an ensemble has its own."""
-    if member is not None:
-        source = hashed(numbered(named(source, "member"), jnp.asarray(member)))
-    return numbered(source, step)
-
-
 def sampler(source: Stream) -> jax.Array:
     """A key for one call of a sampler that does not split it, such as `normal` or `bits`."""
     return jax.random.wrap_key_data(source, impl="threefry4x32")

@@ -32,7 +32,7 @@ class Leaves:
     def of_inputs(cls, tree: PyTree) -> "Leaves":
         """Data has no buffers: a column called `running_mean` is an input like any other."""
         leaves = cls.of(tree)
-        places = tuple(place._replace(is_buffer=False) for place in leaves.places)
+        places = tuple(place._replace(is_buffer=False, doubtful=None) for place in leaves.places)
         return dataclasses.replace(leaves, places=places)
 
     @functools.cached_property
@@ -49,6 +49,13 @@ class Leaves:
     def trainable(self) -> Mask:
         """The float leaves that are not buffers."""
         for value, place in zip(self.values, self.places, strict=True):
+            if place.doubtful:
+                raise ValueError(
+                    f"{place.path!r} is named like a weight, but {place.doubtful!r} stands beside "
+                    "'params', as a linen collection that is not trained does. To train it, use "
+                    f"{{'body': variables, {place.doubtful!r}: ...}}; to leave it alone, call it "
+                    "'frozen'"
+                )
             if not place.is_buffer:
                 _require_real_array(value, place)
         return tuple(

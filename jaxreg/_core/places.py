@@ -25,6 +25,11 @@ _STATE_TYPES = (
 _STATISTIC = re.compile(r"(running|moving)_(mean|var|variance)|num_batches_tracked")
 _TORCH_BUFFER = re.compile(r"(\w+_)?mask|masked_bias|tril|inv_freq|_?(cos|sin)_cached|weight_u")
 _ATTENTION_MASK = re.compile(r"(\w+_)?mask|masked_bias")
+_COLLECTION = re.compile(
+    r"(\w+_)?(buffers?|cache|const(ant)?s?|ema|fixed|frozen|intermediates|state|static|stats)"
+    r"(_params)?"
+)
+_WEIGHT_NAMES = {"kernel", "embedding", "weight", "weights", "w"}
 _ATTENTION_WORDS = {"att", "attn", "attention", "causal"}
 
 
@@ -37,12 +42,15 @@ class Place(NamedTuple):
         is_marked: Whether it is a `BatchStat`, in `batch_stats`, in Equinox state or a layer's
             rate. Optimizer states in format 1 hold moments for all other float leaves.
         is_buffer: Whether it is marked, or is a buffer by its type, collection or name.
+        doubtful: The key of a dict beside `"params"` that may be a collection or a part of the
+            model, if the leaf is a weight in such a dict.
     """
 
     names: Names
     owner: type | None
     is_marked: bool
     is_buffer: bool
+    doubtful: str | None = None
 
     @property
     def path(self) -> str:
@@ -107,9 +115,12 @@ def _place(names: Names, owners: Owners, variables: set[Names], is_state_dict: b
         names, owners = names[:-1], owners[:-1]
     parts = _parts(names)
     is_statistic = _STATISTIC.fullmatch(parts[-1]) or "batch_stats" in parts
+    is_beside = not boxes and bool(collections) and collections[-1] != "params"
+    if is_beside and parts[-1] in _WEIGHT_NAMES and not _COLLECTION.fullmatch(collections[-1]):
+        return Place(names, owners[-1], is_marked, True, collections[-1])
     if boxes or _is_nnx_state(owners):
         is_buffer = not all(inherits(box, "flax", "Param") for box in boxes)
-    elif is_statistic or (collections and collections[-1] != "params"):
+    elif is_statistic or is_beside:
         is_buffer = True
     elif is_state_dict:
         is_buffer = bool(_TORCH_BUFFER.fullmatch(parts[-1]))

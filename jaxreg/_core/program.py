@@ -71,7 +71,7 @@ class Op:
     @property
     def settings(self) -> dict[str, Any]:
         """`params`, in a form that can be compared with those of another operation."""
-        return _settings(self.equation) if self.name == "name" else self.params
+        return settings_of(self.equation)
 
     def is_labelled(self, label: str) -> bool:
         """Whether this is `checkpoint_name(x, label)`."""
@@ -342,17 +342,23 @@ def _name(equation: Any) -> str:
     return _USUAL_NAMES.get(type(equation.params.get("_prim")).__name__, equation.primitive.name)
 
 
-def _settings(equation: Any) -> dict[str, Any]:
+def settings_of(equation: Any) -> dict[str, Any]:
     """The parameters that the usual primitive would have."""
-    return equation.params["_prim"].params if "_prim" in equation.params else equation.params
+    is_usual = _name(equation) == equation.primitive.name
+    return equation.params if is_usual else equation.params["_prim"].params
+
+
+def scan_arity(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's inputs are constants, and how many are carried."""
+    constants, carries, _ = map(len, params["ft_in"].unpack())
+    return constants, carries
 
 
 def _op(equation: Any, inputs: tuple[Value, ...], opened: tuple[str, ...]) -> Op:
     params, outputs = equation.params, tuple(Value(var.aval) for var in equation.outvars)
     if equation.primitive.name == "scan" and "scan" in opened:
-        constants, carries, _ = map(len, params["ft_in"].unpack())
         body = Program.of(params["jaxpr"], opened)
-        return Loop(equation, params, inputs, outputs, body, constants, carries)
+        return Loop(equation, params, inputs, outputs, body, *scan_arity(params))
     return Op(equation, params, inputs, outputs)
 
 
@@ -371,7 +377,7 @@ def _flatten(
 
     for equation in jaxpr.eqns:
         if (name := _name(equation)) in opened and name != "scan":
-            settings = _settings(equation)
+            settings = settings_of(equation)
             body = settings["call_jaxpr" if "call_jaxpr" in settings else "jaxpr"]
             outputs = _flatten(body, read(equation.invars), ops, opened)
         else:

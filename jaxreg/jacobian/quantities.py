@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxreg._backend.convolutions import with_quick_convolutions
 from jaxreg._core.arguments import count, nonnegative_entries, taint
 from jaxreg._core.chunks import map_in_chunks
-from jaxreg._core.compiled import Packed, compiled
+from jaxreg._core.compiled import Packed, compiled, compiled_after
 from jaxreg._core.data import as_arrays, example_count
 from jaxreg._core.display import is_traced
 from jaxreg._core.dtypes import cast_like, is_array
@@ -63,6 +63,14 @@ class Quantity(NamedTuple):
                 "measurements to floats; for tokens, pass their embeddings as the inputs"
             )
         return cls(kind, apply_fn, params, inputs, as_selection(where).mask(leaves), loss, targets)
+
+    def user_calls(self, *_: Any, **__: Any) -> PyTree:
+        """The model and the loss, once each, for `compiled`."""
+        outputs = self.apply_fn(self.params, self.inputs)
+        rows = example_count(self.inputs, "inputs")
+        if self.loss is None:
+            return outputs
+        return outputs, example_losses(self.loss, outputs, self.targets, rows)
 
     def per_example(self) -> jax.Array:
         return self._explained(_per_example(self))
@@ -140,7 +148,7 @@ def _couples_examples(quantity: Quantity) -> jax.Array:
     return quantity.loss_surface(quantity.engine()[0].rows_at_once()).couples_examples()
 
 
-@compiled
+@compiled_after(Quantity.user_calls)
 def _per_example(quantity: Quantity) -> jax.Array:
     def measure(quantity: Quantity) -> jax.Array:
         jacobian, curvature = quantity.engine()
@@ -151,7 +159,7 @@ def _per_example(quantity: Quantity) -> jax.Array:
     return with_rows_inferred(measure, quantity, quantity.inputs, has_rows=True)
 
 
-@compiled
+@compiled_after(Quantity.user_calls)
 def _mean(
     quantity: Quantity, probes: Probes | None, axis_name: AxisName, weights: jax.Array | None
 ) -> jax.Array:

@@ -24,6 +24,7 @@ from jaxreg.training.loop import Trainer, train
 from jaxreg.training.results import FitResult, FitState
 from jaxreg.training.statistics import refuse_dropped_statistics
 from jaxreg.training.validation import Validation, train_and_validate
+from jaxreg.transforms.members import for_member
 
 
 def fit(
@@ -159,8 +160,12 @@ class Task(NamedTuple):
     member: jax.Array | None = None
 
     def state(self) -> FitState:
-        is_resumed = isinstance(self.start, FitState)
-        return self.start if is_resumed else _initial_state(self.start, self.optimizer)
+        if isinstance(self.start, FitState):
+            return self.start
+        leaves, zero = Leaves.of(self.start), jnp.zeros((), jnp.int32)
+        initial = self.optimizer.init(leaves.only(leaves.floats, leaves.pick(leaves.floats)))
+        initial = initial if self.member is None else for_member(initial, self.member)
+        return FitState(self.start, initial, zero, Position(zero, zero), jnp.array(False), None)
 
     def trainer(self) -> Trainer:
         examples, loss_key = example_count(self.data, "data"), salted(self.key, "loss")
@@ -223,12 +228,3 @@ def _shapes_in_errors(batch: PyTree) -> Iterator[None]:
     except Exception as error:
         error.add_note(f"The batch (inputs, targets) has shapes {jax.tree.map(jnp.shape, batch)}.")
         raise
-
-
-def _initial_state(params: PyTree, optimizer: optax.GradientTransformation) -> FitState:
-    leaves = Leaves.of(params)
-    visible = leaves.only(leaves.floats, leaves.pick(leaves.floats))
-    zero = jnp.zeros((), jnp.int32)
-    return FitState(
-        params, optimizer.init(visible), zero, Position(zero, zero), jnp.array(False), None
-    )

@@ -8,7 +8,7 @@ import optax
 
 from jaxreg._core.arguments import nonnegative
 from jaxreg._core.dtypes import cast_like, widen
-from jaxreg._core.keys import for_step, stream
+from jaxreg._core.keys import numbered, stream
 from jaxreg._core.leaves import Leaves
 from jaxreg._core.selection import Where, as_selection
 from jaxreg._core.types import Key, Number, PyTree
@@ -29,8 +29,7 @@ def add_gradient_noise(
 ) -> optax.GradientTransformationExtraArgs:
     """Add N(0, variance / t**decay) to the updates at step t = 1, 2, ...
 
-    This is not weight noise, and does not equal the Jacobian penalty. Calls of `update` with
-    different integers as `member=` get independent noise from one state, as in `bagging`.
+    This is not weight noise, and does not equal the Jacobian penalty.
 
     >>> optimizer = optax.chain(jaxreg.add_gradient_noise(4.0, key=0), optax.sgd(0.1))
     >>> zeros = jnp.zeros(100_000)
@@ -45,15 +44,14 @@ def add_gradient_noise(
         return GradientNoiseState(jnp.zeros((), jnp.int32), jnp.copy(source))
 
     def update(
-        updates: PyTree, state: Any, params: PyTree = None, *, member: Any = None, **_: Any
+        updates: PyTree, state: Any, params: PyTree = None, **_: Any
     ) -> tuple[PyTree, GradientNoiseState]:
         count = jnp.asarray(optax.safe_increment(state.count))
         initial = widen(variance)
         # Through exp and log, because 1**NaN is 1 and would hide a bad decay.
         current = initial * jnp.exp(-cast_like(decay, initial) * jnp.log(cast_like(count, initial)))
         leaves = Leaves.of(updates)
-        own = for_step(state.key_data, count, member)
-        noisy = add_noise(own, leaves, selection.mask(leaves), current)
+        noisy = add_noise(numbered(state.key_data, count), leaves, selection.mask(leaves), current)
         return noisy, GradientNoiseState(count, state.key_data)
 
     return optax.GradientTransformationExtraArgs(init, update)

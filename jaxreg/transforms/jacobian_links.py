@@ -9,7 +9,7 @@ import optax
 
 from jaxreg._core.arguments import nonnegative
 from jaxreg._core.dtypes import is_array
-from jaxreg._core.keys import for_step, hashed, named, stream
+from jaxreg._core.keys import hashed, named, numbered, stream
 from jaxreg._core.leaves import Leaves, pick
 from jaxreg._core.selection import Where, as_selection
 from jaxreg._core.sharding import AxisName, vary_like, varying_axes
@@ -54,8 +54,7 @@ def add_jacobian_penalty(
     With `probes` and a `key`, each step draws new directions.
 
     `update` also takes `sample_weight=`, one for each example, which makes the mean that of
-    `sample_weight * norms`; and `member=`, an integer that gives each member of an ensemble its
-    own probes.
+    `sample_weight * norms`.
 
     Under `pmap` or `shard_map`, replicas that are given the same averaged updates all add the
     gradient for the whole batch. `axis_name` names the axes to average over instead; `()` is none.
@@ -163,7 +162,6 @@ def _link(
         *,
         frozen: PyTree = None,
         sample_weight: Any = None,
-        member: Any = None,
         replicated: bool = True,
         **extra: Any,
     ) -> tuple[PyTree, Any]:
@@ -178,10 +176,10 @@ def _link(
         replicas, signs = Replicas({}), None
         if axis_name is None and replicated:
             given = pick(leaves.aligned(updates, "updates"), leaves.trainable)
-            replicas = Replicas.of((given, leaves.pick(leaves.trainable), strength, state, member))
+            replicas = Replicas.of((given, leaves.pick(leaves.trainable), strength, state))
         if probes:
             state = ProbeState(jnp.asarray(optax.safe_increment(state.count)), state.key_data)
-            own = named(for_step(state.key_data, state.count, member), "probes")
+            own = named(numbered(state.key_data, state.count), "probes")
             signs = Probes(probes, own, replicas.device())
 
         def penalty(params: PyTree, axis_name: AxisName) -> jax.Array:

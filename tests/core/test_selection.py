@@ -294,3 +294,11 @@ def test_a_stored_state_with_moments_for_buffers_opens_whole(tmp_path):
         updates, state = optimizer.update(params, state, params)
         assert_close(updates, [0 * ones, 0 * ones, -0.1 * (1 + 0.5 * 2) * ones])
         assert jax.tree.structure(state) == jax.tree.structure(blank)
+
+
+def test_weights_beside_params_are_not_taken_for_a_collection():
+    layer = {"kernel": jnp.ones((2, 2))}
+    with pytest.raises(ValueError, match="'head/kernel' is named like a weight"):
+        jaxreg.select({"params": layer, "head": layer})
+    assert jax.tree.leaves(jaxreg.select({"params": layer, "frozen": layer})) == [False, True]
+    assert all(jax.tree.leaves(jaxreg.select({"body": {"params": layer}, "head": layer})))

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxreg
+from tests.compilations import compilations
 from tests.support import assert_close, brute_force_norms, init_mlp, mlp, normal
 
 PARAMS, X = init_mlp(4, 8, 3), normal(6, 4)
@@ -42,7 +43,7 @@ def test_derivatives_for_inputs_and_closed_over_tracers_under_vmap():
     assert_close(total(jaxreg.jacobian_norms), total(brute_force_norms), 1e-4)
 
 
-def test_an_eager_call_on_a_linen_model_is_not_traced_again():
+def test_an_eager_call_on_a_linen_model_only_traces_the_model_again():
     traces = []
 
     class Model(nn.Module):
@@ -51,12 +52,13 @@ def test_an_eager_call_on_a_linen_model_is_not_traced_again():
             traces.append(None)
             return nn.Dense(2)(x)
 
-    model = Model()
+    model, doubled = Model(), 2 * X
     params = model.init(jax.random.key(0), X)
     jaxreg.jacobian_penalty(model.apply, params, X, 0.1)
     traces.clear()
-    jaxreg.jacobian_penalty(model.apply, params, 2 * X, 0.2)
-    assert not traces
+    with compilations() as compiled:
+        jaxreg.jacobian_penalty(model.apply, params, doubled, 0.2)
+    assert len(traces) == 1 and not compiled
 
 
 def test_narrow_floats_are_squared_in_float32(strict):

@@ -8,7 +8,15 @@ import pytest
 from scipy import special
 
 import jaxreg
-from tests.support import assert_close, init_mlp, mlp, normal, squared_loss, temporary_bytes
+from tests.support import (
+    assert_close,
+    assert_independent,
+    init_mlp,
+    mlp,
+    normal,
+    squared_loss,
+    temporary_bytes,
+)
 
 X, Y = normal(20, 3), normal(20)
 STACK = normal(5, 3, 4)
@@ -125,6 +133,19 @@ def test_predictions_and_error_moments_against_numpy(logits):
     assert_close(moments.variance, products.diagonal().mean())
     assert_close(moments.covariance, products[np.triu_indices(5, 1)].mean(), 1e-4)
     assert_close(moments.expected(5), products.mean())
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "add_noise", [lambda a, key: optax.add_noise(a, 0, key), jaxreg.add_gradient_noise]
+)
+def test_members_get_independent_gradient_noise(add_noise):
+    inner = optax.chain(add_noise(1.0, key=0), optax.sgd(1.0))
+    optimizer = optax.contrib.sam(inner, optax.sgd(0.0), opaque_mode=True)  # It passes nothing on.
+    ensemble = jaxreg.bagging(
+        lambda w, *_: 0 * w.sum(), jnp.zeros(4000), optimizer, (X, Y), key=0, members=3, steps=1
+    )
+    assert_independent(*ensemble.params)
 
 
 def test_a_sweep_sees_members_diverge():

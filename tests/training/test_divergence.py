@@ -71,6 +71,18 @@ def test_a_diverged_fit_never_wins_by_its_error_rate(name):
 
 
 @pytest.mark.slow
+def test_nor_with_the_new_checkpoint_of_jax():
+    jax.config.update("jax_remat3", True)
+    try:
+        results = jaxreg.sweep(
+            lambda x, _: jax.checkpoint(lambda x: mistakes(x))(x), [1e4, 0.1], key=0
+        )
+    finally:
+        jax.config.update("jax_remat3", False)
+    assert results.diverged.tolist() == [True, False]
+
+
+@pytest.mark.slow
 def test_nor_inside_shard_map(shard_rows):
     def run(rate, key, rows):
         each = jax.shard_map(

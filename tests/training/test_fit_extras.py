@@ -11,7 +11,7 @@ import pytest
 from flax import nnx
 
 import jaxreg
-from tests.support import assert_close, assert_equal, normal
+from tests.support import assert_close, assert_equal, init_mlp, mlp, normal
 
 X, Y, WEIGHTS = 2 + normal(12, 3), normal(12), np.arange(12) % 4
 START, DECAYING = jnp.zeros(3), optax.adamw(0.05, weight_decay=0.5)
@@ -146,3 +146,23 @@ def test_running_statistics_follow_the_batches_and_escape_the_optimizer(build):
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         fit(**options)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("seed", range(3))
+def test_counts_equal_repeated_rows_in_any_order_with_a_jacobian_link(seed):
+    rng = np.random.default_rng(seed)
+    x, y, counts = normal(6, 3, seed=seed), normal(6, 2, seed=seed), rng.integers(0, 4, 6)
+    rows = rng.permutation(np.repeat(np.arange(6), counts))
+    optimizer = optax.chain(jaxreg.add_jacobian_penalty(mlp, 0.1), optax.sgd(0.1))
+
+    def losses(params, batch, key):
+        return jnp.sum((mlp(params, batch[0]) - batch[1]) ** 2, axis=1)
+
+    def train(loss, data, **options):
+        return jaxreg.fit(
+            loss, init_mlp(3, 4, 2), optimizer, data, key=0, steps=5, **options
+        ).params
+
+    repeated = train(lambda *args: losses(*args).mean(), (x[rows], y[rows]))
+    assert_close(train(losses, (x, y), sample_weight=counts), repeated)

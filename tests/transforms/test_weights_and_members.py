@@ -1,4 +1,4 @@
-"""What `update` takes beside the batch: sample weights and a member's number. And replicas."""
+"""Links with sample weights, in the members of an ensemble, and on replicas."""
 
 import functools
 
@@ -10,6 +10,7 @@ import pytest
 
 import jaxreg
 from jaxreg.jacobian.schedule import Schedule
+from jaxreg.transforms.members import for_member
 from tests.support import (
     assert_close,
     assert_equal,
@@ -33,9 +34,10 @@ LINKS = {
 }
 
 
-def added(link, x=X, y=Y, params=PARAMS, updates=None, **extra):
+def added(link, x=X, y=Y, params=PARAMS, updates=None, member=None, **extra):
     updates = jax.tree.map(jnp.zeros_like, params) if updates is None else updates
-    return link.update(updates, link.init(params), params, inputs=x, targets=y, **extra)[0]
+    state = link.init(params) if member is None else for_member(link.init(params), member)
+    return link.update(updates, state, params, inputs=x, targets=y, **extra)[0]
 
 
 def centred(params, x):
@@ -84,7 +86,7 @@ def test_bad_weights(weights, message):
 def test_noise_is_independent_between_members_steps_and_seeds():
     def draw(seed, step, member):
         link, zeros = jaxreg.add_gradient_noise(1.0, key=seed), jnp.zeros(4000)
-        return link.update(zeros, link.init(zeros)._replace(count=step), member=member)[0]
+        return link.update(zeros, for_member(link.init(zeros)._replace(count=step), member))[0]
 
     assert_independent(*jax.jit(jax.vmap(draw))(*np.indices((2, 3, 3), np.int32).reshape(3, -1)))
 
@@ -103,7 +105,8 @@ def test_probes_differ_between_members_steps_and_seeds():
     def draw(seed, step, member):
         link = jaxreg.add_jacobian_penalty(lambda w, x: w**2 * x, 1.0, probes=1, key=seed)
         state = link.init(1.0)._replace(count=step)
-        return link.update(0.0, state, jnp.ones(()), inputs=SAME_ROWS, member=member)[0]
+        state = state if member is None else for_member(state, member)
+        return link.update(0.0, state, jnp.ones(()), inputs=SAME_ROWS)[0]
 
     def without_member(seed):
         penalty = jaxreg.jacobian_penalty(summed, 1.0, SAME_ROWS, 1.0, probes=1, key=seed)
