@@ -11,15 +11,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg._core.data import as_array
+from jaxreg._core.data import as_exact_array
 from jaxreg._core.display import is_traced
-from jaxreg._core.dtypes import widen
+from jaxreg._core.dtypes import require_in_range, widen
 from jaxreg._core.types import Number, PyTree
+
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 def nonnegative(name: str, value: Any) -> Number:
     """A finite scalar that is at least 0."""
-    return _scalar(name, nonnegative_array(name, value))
+    number = _scalar(name, nonnegative_array(name, value))
+    if isinstance(number, float) and number > _LARGEST_FLOAT32:
+        require_in_range(name, np.asarray(number))
+    return number
 
 
 def nonnegative_array(name: str, value: Any) -> Any:
@@ -34,7 +39,7 @@ def nonnegative_vector(name: str, value: Any) -> Any:
 
 def nonnegative_entries(name: str, value: Any, length: int) -> Any:
     """A vector of this length, which may come as a column."""
-    numbers = nonnegative_array(name, as_array(value, name))
+    numbers = nonnegative_array(name, as_exact_array(value, name))
     if numbers.shape not in ((length,), (length, 1)):
         raise ValueError(f"{name} must have shape ({length},), got {numbers.shape}")
     return numbers.ravel()
@@ -91,8 +96,11 @@ def count(name: str, value: Any, minimum: int = 1) -> int:
 def whole(name: str, value: Any, minimum: int = 0) -> Any:
     """A count that may be traced, as an integer: float32 ends at 2²⁴. A bad traced one is -1."""
     if not isinstance(value, jax.core.Tracer):
-        return np.int64(count(name, value, minimum))
-    is_valid = (nonnegative(name, value) >= minimum) & (value == jnp.round(value))
+        if (number := count(name, value, minimum)) >= 2**31:
+            raise ValueError(f"{name} is {value}, which overflows the int32 that counts it")
+        return np.int64(number)
+    number = nonnegative(name, value)
+    is_valid = (number >= minimum) & (number < 2.0**31) & (value == jnp.round(value))
     return jnp.where(is_valid, value.astype(jnp.int32), -1).reshape(())
 
 

@@ -10,20 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg._core.display import is_traced
-from jaxreg._core.dtypes import is_array, wide_dtype
+from jaxreg._core.dtypes import is_array, require_in_range, wide_dtype
 from jaxreg._core.leaves import is_equinox_module
 from jaxreg._core.tables import first_fault, require_one_order
 from jaxreg._core.types import PyTree
 
 
 def as_arrays(tree: PyTree, name: str) -> PyTree:
-    """Turn floats, lists of numbers and pandas objects into arrays; keep all else as it is."""
+    """Apply `as_array` to floats, lists of numbers and pandas objects; keep all else as it is."""
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, jax.Array):
             return leaf
         if isinstance(leaf, float | list) or hasattr(leaf, "__array__"):
-            return _numeric_array(leaf, name)
+            return as_array(leaf, name)
         return leaf
 
     return jax.tree.map(
@@ -32,17 +32,42 @@ def as_arrays(tree: PyTree, name: str) -> PyTree:
 
 
 def as_array(value: Any, name: str) -> Any:
-    """The same, for an argument that is one array."""
-    return value if isinstance(value, jax.Array) else _numeric_array(value, name)
+    """One array of numbers, all of which JAX can hold in its present mode."""
+    array = as_exact_array(value, name)
+    if isinstance(array, np.ndarray):
+        require_in_range(name, array)
+    return array
+
+
+def as_exact_array(value: Any, name: str) -> Any:
+    """One array of numbers, for a caller that works in float64 or casts it with care."""
+    if isinstance(value, jax.Array):
+        return value
+    if is_traced(value):  # A list of tracers.
+        return jnp.asarray(value)
+    if np.ma.isMaskedArray(value) and np.ma.is_masked(value):
+        raise ValueError(f"{name} has masked entries; fill them in or drop their rows")
+    try:
+        array = np.asarray(value)
+        if array.dtype == object:  # A table with mixed or nullable columns.
+            array = np.array(array.tolist())
+    except ValueError as error:
+        raise ValueError(f"{name} has rows of different lengths") from error
+    if array.dtype == object and all(isinstance(x, int | float) for x in array.flat):
+        raise ValueError(f"{name} holds an integer that overflows 64 bits; convert it to a float")
+    if array.dtype.kind in "OSUMm":
+        fault = first_fault(value)
+        raise ValueError(
+            f"{name} must hold only numbers, but has text, dates or missing values{fault}"
+        )
+    return array
 
 
 def as_matrix(values: Any, name: str) -> Any:
-    """A vector becomes one column."""
+    """As `as_exact_array`, and a vector becomes one column."""
     if hasattr(values, "toarray"):
         raise ValueError(f"{name} is a sparse matrix; pass {name}.toarray()")
-    if np.ma.is_masked(values):
-        raise ValueError(f"{name} has masked entries; fill them in or drop their rows")
-    array = as_array(values, name)
+    array = as_exact_array(values, name)
     if array.ndim not in (1, 2) or not array.size:
         raise ValueError(
             f"{name} must be a vector or a matrix with entries, got shape {array.shape}"
@@ -118,20 +143,3 @@ def _holds_numbers(row: Any) -> bool:
     if isinstance(row, list | tuple):
         return all(map(_holds_numbers, row))
     return isinstance(row, numbers.Number | np.bool_)
-
-
-def _numeric_array(value: Any, name: str) -> Any:
-    if is_traced(value):  # A list of tracers.
-        return jnp.asarray(value)
-    try:
-        array = np.asarray(value)
-        if array.dtype == object:  # A table with mixed or nullable columns.
-            array = np.array(array.tolist())
-    except ValueError as error:
-        raise ValueError(f"{name} has rows of different lengths") from error
-    if array.dtype.kind in "OSUMm":
-        fault = first_fault(value)
-        raise ValueError(
-            f"{name} must hold only numbers, but has text, dates or missing values{fault}"
-        )
-    return array

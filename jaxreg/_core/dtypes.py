@@ -21,6 +21,30 @@ def is_key(value: Any) -> bool:
     return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
+def require_in_range(name: str, array: np.ndarray, dtype: Any = None) -> None:
+    """Raise if a cast to `dtype` would wrap an integer round, or make a finite number infinite.
+
+    By default `dtype` is the one that JAX would give the array: 32 bits, unless in 64-bit mode.
+    """
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype) if dtype is None else np.dtype(dtype)
+    if dtype.itemsize >= array.dtype.itemsize or dtype.kind not in "iuf" or not array.size:
+        return
+    limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+    if limits.min <= array.min() and array.max() <= limits.max:
+        return
+    outside = array[np.isfinite(array) & ((array < limits.min) | (array > limits.max))]
+    if outside.size:
+        remedy = (
+            "Rescale it"
+            if dtype.kind == "f"
+            else "Convert measurements to floats, renumber identifiers, give seeds as uint32"
+        )
+        raise ValueError(
+            f"{name} holds {outside[0]}, which overflows {dtype}, the type that JAX would use "
+            f"for it. {remedy}, or turn on jax_enable_x64"
+        )
+
+
 def wide_dtype(value: Any) -> np.dtype:
     """float64 for float64 values, float32 for everything else."""
     dtype = jnp.result_type(value)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg._core.arguments import checked, taint, whole
+from jaxreg._core.arguments import checked, count, taint, whole
 from jaxreg._core.display import is_traced
 from jaxreg._core.types import Number
 from jaxreg.linear.acceleration import Descent, descend
@@ -72,7 +72,7 @@ def solve(
         raise ValueError(f"{bent[0]} is not convex; train with jaxreg.prox_adam or prox_sgd")
     if loss not in ("squared", "logistic"):
         raise ValueError(f"loss must be 'squared' or 'logistic', got {loss!r}")
-    max_steps = whole("max_steps", max_steps, 1)
+    max_steps = (whole if is_traced(max_steps) else count)("max_steps", max_steps, 1)
 
     def run(data: Data, penalty: Penalty, tol: Any, max_steps: Any) -> ConvexFit:
         places = None if groups is None else _places(groups, data.X.shape[1])
@@ -80,7 +80,7 @@ def solve(
         data = _with_probabilities(data) if loss == "logistic" else data.without_rows()
         return _solve(data, moments, penalty, places, Tolerance.of(tol, data, 1e-10), max_steps)
 
-    numbers = (penalty, checked_tol(tol), max_steps)
+    numbers = (penalty, checked_tol(tol), max_steps * np.float32(1))
     weighting = Weighting(sample_weight=sample_weight, standardize=standardize)
     fit = solved(run, X, y, numbers, fit_intercept, weighting)
     warn_unless(

@@ -11,7 +11,7 @@ from jaxreg._backend.platform import is_cpu
 from jaxreg._core.arguments import above, nonnegative_entries
 from jaxreg._core.data import as_matrix, require_finite
 from jaxreg._core.display import is_traced
-from jaxreg._core.dtypes import is_float
+from jaxreg._core.dtypes import is_float, require_in_range
 from jaxreg._core.precision import in_precision_of
 from jaxreg._core.tables import require_one_order
 from jaxreg._core.types import PyTree
@@ -95,6 +95,10 @@ def solved[Result](
         return result.narrowed(X.dtype) if is_narrow and hasattr(result, "narrowed") else result
 
     data = _checked(X, y, fit_intercept, **weighting)
+    if isinstance(X, jax.Array) or is_traced((data, numbers)):
+        for name, matrix in zip(names, (X, y), strict=True):
+            if isinstance(matrix, np.ndarray) and is_float(matrix):
+                require_in_range(name, matrix)
     return with_names(in_precision_of(X, run, data, *numbers), table)
 
 

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg._core.data import as_array
+from jaxreg._core.data import as_exact_array
 from jaxreg._core.display import is_traced, show, table
+from jaxreg._core.dtypes import require_in_range
 from jaxreg._core.tables import by_name
 
 
@@ -37,11 +38,14 @@ class Model:
         If the fit was to a table, a table's columns are matched by name.
         """
         X = by_name(X, self.names)
-        X, features = as_array(X, "X"), self.coef.shape[-1 - self.has_targets]
+        X, features = as_exact_array(X, "X"), self.coef.shape[-1 - self.has_targets]
         X = X[:, None] if X.ndim == 1 and features == 1 else X
         if X.ndim not in (1, 2) or X.shape[-1] != features:
             raise ValueError(f"X must have {features} columns, as in the fit; got shape {X.shape}")
         xp = jnp if isinstance(X, jax.Array) or isinstance(self.coef, jax.Array) else np
+        if xp is jnp and isinstance(X, np.ndarray) and X.dtype.itemsize == 8:
+            X = X.astype(float, copy=False)  # JAX would wrap large integers round.
+            require_in_range("X", X)
         rows = xp.atleast_2d(X)
         coef = xp.swapaxes(self.coef, -1, -2) if self.has_targets else self.coef
         with jax.default_matmul_precision("highest"):

@@ -128,8 +128,11 @@ def _by_products(
 @functools.partial(jax.jit, static_argnums=2)
 def _by_qr(data: Data, moments: Moments, with_left: bool) -> Spectrum:
     """From a QR factorization with the longest columns first, which makes their scales harmless."""
-    units = _units(data, moments)
-    lengths = jnp.sqrt(moments.curvature.diagonal()) * units
+    variances = moments.curvature.diagonal()
+    # Squares beyond the range of the dtype would otherwise pass for directions that X lacks.
+    is_out_of_range = jnp.isinf(variances) | ((variances == 0) & moments.products.any(0))
+    units = _units(data, moments) * jnp.where(is_out_of_range.any(), jnp.nan, 1)
+    lengths = jnp.sqrt(variances) * units
     order, eps = jnp.argsort(-lengths), jnp.finfo(units.dtype).eps
     A = (centred(data.X, data.weights, data.fit_intercept)[1] * units)[:, order]
     y, back = centred(data.y, data.weights, data.fit_intercept)[1], jnp.argsort(order)

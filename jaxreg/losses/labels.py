@@ -29,7 +29,9 @@ class Labels(NamedTuple):
         xp: Any = jnp if isinstance(labels, jax.Array) else np
         # An unsigned type could not be compared with -100, nor 8 bits with 1,000 classes.
         whole = labels if is_float(labels) else xp.asarray(labels).astype(int)
-        is_ignored = xp.zeros_like(whole, bool) if ignore_index is None else whole == ignore_index
+        # JAX refuses a Python int that is too large, but would wrap a NumPy one round.
+        skipped = int(ignore_index) if isinstance(ignore_index, np.integer) else ignore_index
+        is_ignored = xp.zeros_like(whole, bool) if skipped is None else whole == skipped
         is_class = (whole >= 0) & (whole < classes) & (whole == xp.round(whole)) & ~is_ignored
         is_bad = ~is_class & ~is_ignored
         if not is_traced(is_bad) and is_bad.any():

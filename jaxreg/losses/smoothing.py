@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg._core.arguments import checked, fraction, nonnegative_array, taint
-from jaxreg._core.data import as_array, squeezed_shape
+from jaxreg._core.data import as_array, as_exact_array, squeezed_shape
 from jaxreg._core.dtypes import cast_like, is_float, wide_dtype, widen
 from jaxreg._core.sharding import explicit_sharding
 from jaxreg._core.types import Number
@@ -94,13 +94,13 @@ def as_class_weights(class_weights: Any, logits: jax.Array) -> jax.Array | None:
     if isinstance(class_weights, dict):
         Labels.of(list(class_weights), logits.shape[-1], None)  # Each key must be a class.
         class_weights = [class_weights.get(i, 1) for i in range(logits.shape[-1])]
-    weights = nonnegative_array("class_weights", as_array(class_weights, "class_weights"))
+    weights = nonnegative_array("class_weights", as_exact_array(class_weights, "class_weights"))
     if squeezed_shape(weights) != [logits.shape[-1]]:
         raise ValueError(
             f"class_weights must have one entry for each of the {logits.shape[-1]} classes, "
             f"got shape {np.shape(weights)}"
         )
-    return weights.ravel()
+    return as_array(weights.ravel(), "class_weights")
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))

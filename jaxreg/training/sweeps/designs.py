@@ -10,7 +10,7 @@ import numpy as np
 from scipy.stats import qmc
 
 from jaxreg._core.arguments import above, count
-from jaxreg._core.data import as_arrays
+from jaxreg._core.data import as_exact_array
 from jaxreg._core.keys import numpy_generator
 from jaxreg._core.types import Key
 from jaxreg.training.sweeps.settings import as_column, is_static, rows_of
@@ -96,7 +96,9 @@ def _choices(name: str, options: Any) -> Any:
         raise ValueError(f"{name} is a range, which only the random designs take; give a list")
     axis = as_column([options] if isinstance(options, str) or callable(options) else options)
     if not is_static(axis):
-        axis = np.atleast_1d(as_arrays(np.array(options, object), name))
+        axis = np.atleast_1d(as_exact_array(np.array(options, object), name))
+        if np.asarray(options).dtype == np.uint32 and np.any(axis >= 2**31):
+            axis = axis.astype(np.uint32)  # Such as seeds, which int32 cannot hold.
     if not len(axis) or not (is_static(axis) or axis.ndim == 1):
         raise ValueError(
             f"{name} must be a non-empty list of numbers, or jaxreg.static([...]); got {options!r}"
