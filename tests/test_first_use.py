@@ -63,7 +63,7 @@ def test_a_sweep_warns_of_a_column_against_a_vector():
 def test_folds_by_label():
     cities = pd.Series(list("xxyyyzzzzxxx"))
     folds = jaxreg.k_fold((TABLE, TARGET), cities, key=None)
-    assert ["".join(cities[held]) for _, held in folds.rows] == ["yyy", "zzzz", "xxxxx"]
+    assert ["".join(cities[held]) for _, held in folds.rows] == ["xxxxx", "yyy", "zzzz"]
 
 
 def test_leave_one_out_finds_its_own_strengths():

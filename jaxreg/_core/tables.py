@@ -17,7 +17,7 @@ def require_one_order(tree: PyTree, axes: Sequence[str] = ("index", "columns")) 
         a, b = (getattr(table, axis, None) for table in pair)
         if a is None or b is None or len(a) != len(b) or a.equals(b):
             continue
-        if a.is_unique and a.isin(b).all():
+        if a.isin(b).all() and b.isin(a).all():
             raise ValueError(
                 f"two pandas objects have the same {axis} in different orders: "
                 f"{list(a[:3])}... and {list(b[:3])}.... Align them with .reindex, or pass "
@@ -35,6 +35,45 @@ def by_name(table: Any, names: Sequence[Any] | None) -> Any:
     return table[list(names)]
 
 
+def in_order_of(labels: Any, values: Any, name: str) -> Any:
+    """A pandas object with an entry for each of these labels, put in their order.
+
+    Anything else goes by position, as does one whose index is the default or is unrelated.
+    """
+    if labels is None or not hasattr(values, "iloc") or list(values.index) == list(labels):
+        return values
+    missing = [label for label in labels if label not in values.index]
+    if not missing and values.index.is_unique:
+        return values.loc[list(labels)]
+    if len(missing) == len(labels) or list(values.index) == list(range(len(values))):
+        return values
+    fault = f"no entry for {missing[:3]}" if missing else "several entries with one label"
+    raise ValueError(f"{name} has {fault}; to go by position, pass .to_numpy()")
+
+
+def by_feature(X: Any, values: Any, name: str) -> Any:
+    """`in_order_of` the columns of X, if that is a table."""
+    return in_order_of(getattr(X, "columns", None), values, name)
+
+
+def label_codes(values: Any, name: str) -> np.ndarray:
+    """For each label its place among the different labels, sorted. A missing one raises."""
+    # In a list of text, NumPy would turn NaN into the label "nan".
+    labels = np.asarray(values, object if isinstance(values, list | tuple) else None)
+    if labels.dtype == object:
+        is_missing = np.array([_is_missing(label) for label in labels.flat], bool)
+    else:
+        is_missing = (labels != labels).ravel()
+    if np.ma.isMaskedArray(values):
+        is_missing |= np.ma.getmaskarray(values).ravel()
+    if is_missing.any():
+        raise ValueError(
+            f"{name} has {is_missing.sum()} missing labels, the first at position "
+            f"{is_missing.argmax()}; fill them in"
+        )
+    return np.unique(np.asarray(values), return_inverse=True)[1]
+
+
 def first_fault(table: Any) -> str:
     """Where a table first has something other than a number, to end a message with."""
     for name, column in table.items() if hasattr(table, "columns") else ():
@@ -43,6 +82,11 @@ def first_fault(table: Any) -> str:
         if np.array(column.tolist()).dtype.kind not in "biuf":
             return f": column {name!r} has {column.iloc[0]!r}; encode it, or drop it"
     return ""
+
+
+def _is_missing(label: Any) -> bool:
+    is_equal = label == label  # False for NaN and NaT, and no bool at all for pandas' NA.
+    return label is None or not (hasattr(label, "dtype") or is_equal is True) or not is_equal
 
 
 def _is_numbers(node: Any) -> bool:

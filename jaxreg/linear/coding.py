@@ -9,6 +9,7 @@ import numpy as np
 from jaxreg._core.arguments import nonnegative
 from jaxreg._core.data import as_matrix
 from jaxreg._core.display import show
+from jaxreg._core.tables import by_feature, require_one_order
 from jaxreg._core.types import Number
 from jaxreg.linear.data import Data, solved
 from jaxreg.linear.moments import moments_of
@@ -51,6 +52,8 @@ def sparse_code(
      [ 0. -1.]]
     """
     is_single = np.ndim(signals) == 1
+    require_one_order((dictionary, signals), ["columns"])
+    signals = by_feature(dictionary, signals, "signals") if is_single else signals
     atoms, columns = as_matrix(dictionary, "dictionary").T, as_matrix(signals, "signals")
     columns = columns if is_single else columns.T
     if len(atoms) != len(columns):

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxreg._core.arguments import checked, count, taint, whole
 from jaxreg._core.display import is_traced
+from jaxreg._core.tables import by_feature, label_codes
 from jaxreg._core.types import Number
 from jaxreg.linear.acceleration import Descent, descend
 from jaxreg.linear.curvature import largest_eigenvalue
@@ -56,6 +57,8 @@ def solve(
     """Minimize the mean loss plus `penalty.value({"coef": coef})`, by accelerated proximal descent.
 
     Args:
+        penalty: A vector in it with an entry for each feature, such as `l1`'s `weights`, applies
+            feature by feature, whatever the groups and the number of targets.
         loss: `(y - ŷ)²/2`, or the cross-entropy of the logit ŷ; summed over the targets. For that,
             y holds 0 and 1, probabilities, or -1 and 1.
         groups: A label for each feature. The penalty then sees `coef` with a row for each group,
@@ -75,7 +78,10 @@ def solve(
     max_steps = (whole if is_traced(max_steps) else count)("max_steps", max_steps, 1)
 
     def run(data: Data, penalty: Penalty, tol: Any, max_steps: Any) -> ConvexFit:
-        places = None if groups is None else _places(groups, data.X.shape[1])
+        places = (
+            None if groups is None else _places(by_feature(X, groups, "groups"), data.X.shape[1])
+        )
+        penalty = _per_feature(penalty, places, data.X.shape[1], data.y.shape[1])
         moments = moments_of(data, prefers_gram(data, 10))
         data = _with_probabilities(data) if loss == "logistic" else data.without_rows()
         return _solve(data, moments, penalty, places, Tolerance.of(tol, data, 1e-10), max_steps)
@@ -105,16 +111,32 @@ def _with_probabilities(data: Data) -> Data:
 
 def _places(groups: Any, features: int) -> np.ndarray:
     """A row of features for each group. The rows are filled up with a place beyond the last."""
-    names, labels = np.unique(np.asarray(groups).ravel(), return_inverse=True)
+    labels = label_codes(groups, "groups").ravel()
     if len(labels) != features:
         raise ValueError(
             f"groups needs a label for each of the {features} features, got {len(labels)}"
         )
-    places = np.full((len(names), np.bincount(labels).max()), features)
-    for number, row in enumerate(places):
-        members = np.flatnonzero(labels == number)
-        row[: len(members)] = members
+    sizes = np.bincount(labels)
+    places = np.full((len(sizes), sizes.max()), features)
+    places[np.arange(sizes.max()) < sizes[:, None]] = np.argsort(labels, kind="stable")
     return places
+
+
+def _per_feature(penalty: Penalty, places: Any, features: int, targets: int) -> Penalty:
+    """Lay out each setting that has an entry for every feature as the penalty sees `coef`.
+
+    Left to broadcast, such a vector would run along the last axis, which holds the targets.
+    """
+
+    def laid_out(setting: Any) -> Any:
+        if np.shape(setting) != (features,):
+            return setting
+        setting = (
+            setting if places is None else jnp.take(setting, places, mode="fill", fill_value=0)
+        )
+        return setting[..., None] if targets > 1 else setting
+
+    return jax.tree.map(laid_out, penalty)
 
 
 @jax.jit

@@ -13,7 +13,7 @@ from jaxreg._core.data import as_matrix, require_finite
 from jaxreg._core.display import is_traced
 from jaxreg._core.dtypes import is_float, require_in_range
 from jaxreg._core.precision import in_precision_of
-from jaxreg._core.tables import require_one_order
+from jaxreg._core.tables import by_feature, require_one_order
 from jaxreg._core.types import PyTree
 from jaxreg.linear.results import with_names
 
@@ -26,6 +26,7 @@ class Weighting(TypedDict, total=False):
     Attributes:
         sample_weight: One for each row. The loss is the weighted mean, so only ratios matter.
         penalty_weights: One for each feature, which multiplies its penalty. 0 leaves it free.
+            A pandas Series is matched to the columns of a table by name.
         standardize: Penalize the coefficients that columns of variance 1 would have. Results stay
             in the units of X.
     """
@@ -94,7 +95,8 @@ def solved[Result](
         is_narrow = isinstance(X, jax.Array) and is_float(X) and X.dtype != data.X.dtype
         return result.narrowed(X.dtype) if is_narrow and hasattr(result, "narrowed") else result
 
-    data = _checked(X, y, fit_intercept, **weighting)
+    penalty_weights = by_feature(table, weighting.get("penalty_weights"), "penalty_weights")
+    data = _checked(X, y, fit_intercept, **weighting | Weighting(penalty_weights=penalty_weights))
     if isinstance(X, jax.Array) or is_traced((data, numbers)):
         for name, matrix in zip(names, (X, y), strict=True):
             if isinstance(matrix, np.ndarray) and is_float(matrix):

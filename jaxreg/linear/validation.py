@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxreg._core.display import is_traced, show, table
 from jaxreg._core.dtypes import root
+from jaxreg._core.tables import require_one_order
 from jaxreg._core.types import Key, Number, PyTree
 from jaxreg.linear.data import Data, Weighting, solved
 from jaxreg.linear.moments import Moments, merged, moments_of
@@ -23,7 +24,7 @@ from jaxreg.linear.sparse_regression import (
     prefers_gram,
     sparse_fit,
 )
-from jaxreg.training.folds import k_fold
+from jaxreg.training.folds import fold_numbers
 
 # Beyond these, keeping XᵀX for each fold costs more than it saves.
 _MOST_PARTS, _MOST_ENTRIES = 32, 2**27
@@ -38,7 +39,7 @@ class CrossValidation(Validated):
         path: The fit to all the rows.
         error: The mean squared error of all held-out predictions.
         stderr: Its standard error, across the folds.
-        fold_errors: With a column for each fold.
+        fold_errors: With a column for each fold; for labels, in their sorted order.
         converged: Whether the path and all the folds did.
     """
 
@@ -75,8 +76,12 @@ def lasso_cv(
     1
     """
 
+    if is_traced((folds, key)):
+        raise ValueError("folds and key fix the folds' shapes, so they cannot be traced")
+    require_one_order((X, y, folds, weighting.get("sample_weight")), ["index"])
+
     def solve(data: Data, strength: Any, l1_ratio: Any, tol: Any) -> CrossValidation:
-        labels = _labels(folds, len(data.X), key)
+        labels = fold_numbers(folds, len(data.X), key)
         held = [np.flatnonzero(labels == fold) for fold in range(labels.max() + 1)]
         if is_traced((data, strength, l1_ratio, tol)):
             data = jax.tree.map(jnp.asarray, data)
@@ -110,16 +115,6 @@ def lasso_cv(
     result = solved(solve, X, y, checked_numbers(strength, l1_ratio, tol), fit_intercept, weighting)
     warn_unless(result.converged, ADVICE)
     return result
-
-
-def _labels(folds: Any, rows: int, key: Key | None) -> np.ndarray:
-    """For each row, the number of the fold that holds it out."""
-    if is_traced((folds, key)):
-        raise ValueError("folds and key fix the folds' shapes, so they cannot be traced")
-    labels = np.zeros(rows, int)
-    for number, (_, held) in enumerate(k_fold((labels, labels), folds, key=key).rows):
-        labels[held] = number
-    return labels
 
 
 def _parts(data: Data, held: list[np.ndarray]) -> Moments | None:

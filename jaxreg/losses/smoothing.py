@@ -11,6 +11,7 @@ from jaxreg._core.arguments import checked, fraction, nonnegative_array, taint
 from jaxreg._core.data import as_array, as_exact_array, squeezed_shape
 from jaxreg._core.dtypes import cast_like, is_float, wide_dtype, widen
 from jaxreg._core.sharding import explicit_sharding
+from jaxreg._core.tables import in_order_of
 from jaxreg._core.types import Number
 from jaxreg.losses.labels import Labels, Spread, is_allowed, spreads_over_others
 from jaxreg.losses.normalizer import at_labels, summarize_rows
@@ -36,8 +37,9 @@ def smoothed_cross_entropy(
             like `logits`.
         smoothing: The share of each label that is spread out.
         ignore_index: Leave out the labels that equal it. If all do, the loss is 0.
-        class_weights: One weight per class, or a dict of those that are not 1. With class numbers,
-            the mean divides by the sum of the labels' weights.
+        class_weights: One weight per class, or a dict of those that are not 1. A pandas Series is
+            read by its index. With class numbers, the mean divides by the sum of the labels'
+            weights.
         spread: Over `"all"` the classes, as in Optax and PyTorch, or over the `"others"`.
         per_example: Return each label's loss, with 0 for an ignored one.
 
@@ -94,6 +96,7 @@ def as_class_weights(class_weights: Any, logits: jax.Array) -> jax.Array | None:
     if isinstance(class_weights, dict):
         Labels.of(list(class_weights), logits.shape[-1], None)  # Each key must be a class.
         class_weights = [class_weights.get(i, 1) for i in range(logits.shape[-1])]
+    class_weights = in_order_of(range(logits.shape[-1]), class_weights, "class_weights")
     weights = nonnegative_array("class_weights", as_exact_array(class_weights, "class_weights"))
     if squeezed_shape(weights) != [logits.shape[-1]]:
         raise ValueError(

@@ -9,6 +9,7 @@ import numpy as np
 from jaxreg._core.arguments import checked, nonnegative_array, nonnegative_vector, taint
 from jaxreg._core.data import as_matrix
 from jaxreg._core.display import is_traced
+from jaxreg._core.tables import require_one_order
 from jaxreg.penalties.norms import soft_threshold
 from jaxreg.theory.evaluation import evaluated, finite
 from jaxreg.theory.shrinkage import kept_by_ridge
@@ -52,6 +53,7 @@ def l1_solution(hessian: Any, minimum: Any, strength: Any) -> Any:
 
 
 def _checked(hessian: Any, minimum: Any) -> tuple[Any, Any]:
+    require_one_order((hessian, minimum))
     minimum, hessian = finite("minimum", minimum).ravel(), as_matrix(hessian, "hessian")
     if hessian.shape == (len(minimum), 1):
         return nonnegative_array("hessian", hessian[:, 0]), minimum

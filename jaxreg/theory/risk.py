@@ -17,6 +17,7 @@ from jaxreg._core.arguments import (
 )
 from jaxreg._core.data import as_matrix
 from jaxreg._core.display import show
+from jaxreg._core.tables import by_feature, require_one_order
 from jaxreg._core.types import Number
 from jaxreg.theory.evaluation import evaluated, finite
 from jaxreg.theory.shrinkage import checked_descent, kept_by_descent, kept_by_ridge
@@ -91,6 +92,8 @@ def ensemble_error(variance: Any, covariance: Any, size: Any) -> Any:
 def _risk(
     kept: Callable[..., jax.Array], X: Any, coef: Any, variance: Any, covariance: Any, *path: Any
 ) -> Risk:
+    require_one_order((X, covariance), ["columns"])
+    coef, covariance = by_feature(X, coef, "coef"), by_feature(X, covariance, "covariance")
     given, X = (X, coef, covariance), finite("X", as_matrix(X, "X"))
     coef, features = finite("coef", coef).ravel(), X.shape[1]
     if len(coef) != features:

@@ -1,18 +1,60 @@
 """Splitting data into training and validation sets."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxreg._core.arguments import count, fraction
 from jaxreg._core.data import as_pair, squeezed_shape
 from jaxreg._core.keys import numpy_generator
+from jaxreg._core.tables import label_codes, require_one_order
 from jaxreg._core.types import Key, PyTree
 
 type Pair = tuple[PyTree, PyTree]
+_MOST_SHOWN = 20
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Splits(Sequence[tuple[np.ndarray, np.ndarray]]):
+    """The training rows and the validation rows of each fold, both in ascending order.
+
+    Fold i holds out `order[bounds[i]:bounds[i + 1]]`. Its training rows are listed on demand,
+    since for leave-one-out all of them together would take n² numbers.
+    """
+
+    order: np.ndarray
+    bounds: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    examples: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, numbers: np.ndarray) -> "Splits":
+        """From the number of the fold that holds out each row."""
+        order = np.argsort(numbers, kind="stable").astype(np.int32)
+        return cls(order, (0, *np.cumsum(np.bincount(numbers)).tolist()), len(numbers))
+
+    @property
+    def sizes(self) -> list[int]:
+        return np.diff(self.bounds).tolist()
+
+    def held(self, number: int) -> np.ndarray:
+        return self.order[self.bounds[number] : self.bounds[number + 1]]
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        number = range(len(self))[index]
+        if isinstance(number, range):
+            return [self[each] for each in number]
+        held, rows = self.held(number), np.arange(self.examples, dtype=np.int32)
+        if isinstance(held, jax.Array):
+            return jnp.delete(rows, held, assume_unique_indices=True), held
+        return np.delete(rows, held), held
 
 
 @jax.tree_util.register_dataclass
@@ -20,15 +62,17 @@ type Pair = tuple[PyTree, PyTree]
 class Folds:
     """One copy of the data, and for each fold its training rows and its validation rows.
 
-    `folds[i]` is `(train, validation)`. Folds of one size are next to each other.
+    `folds[i]` is `(train, validation)`.
     """
 
     data: Pair
-    rows: list[tuple[np.ndarray, np.ndarray]]
+    rows: Sequence[tuple[np.ndarray, np.ndarray]]
 
     @property
     def sizes(self) -> list[int]:
         """Of the validation sets."""
+        if isinstance(self.rows, Splits):
+            return self.rows.sizes
         return [len(held) for _, held in self.rows]
 
     def __len__(self) -> int:
@@ -44,7 +88,9 @@ class Folds:
         return (self[number] for number in range(len(self)))
 
     def __repr__(self) -> str:
-        return f"Folds(rows={sum(map(len, self.rows[0]))}, validation sizes={self.sizes})"
+        rest = f" and {len(self) - _MOST_SHOWN} more" * (len(self) > _MOST_SHOWN)
+        sizes = f"{self.sizes[:_MOST_SHOWN]}{rest}"
+        return f"Folds(rows={sum(map(len, self.rows[0]))}, validation sizes={sizes})"
 
 
 def k_fold(data: Pair, folds: Any, *, key: Key | None, stratify: Any = False) -> Folds:
@@ -52,28 +98,16 @@ def k_fold(data: Pair, folds: Any, *, key: Key | None, stratify: Any = False) ->
 
     With `key=None` the folds are consecutive stretches. `stratify=True` shares out each class of
     the targets evenly; it may also be one label for each row. If `folds` is a label for each
-    row, such as a patient's, each label's rows make up one validation set.
+    row, such as a patient's, each label's rows make up one validation set, and the folds are in
+    the sorted order of the labels.
 
     >>> jaxreg.k_fold((jnp.ones((11, 2)), jnp.ones(11)), 3, key=0)
     Folds(rows=11, validation sizes=[4, 4, 3])
     """
+    require_one_order((data, folds, stratify), ["index"])
     data, examples = as_pair(data, "data")
-    if np.ndim(folds):
-        names, labels = np.unique(np.asarray(folds), return_inverse=True)
-        if squeezed_shape(labels) != [examples] or len(names) < 2 or stratify is not False:
-            raise ValueError(
-                f"folds must be a number or, without stratify, several different labels for the "
-                f"{examples} rows; got {len(names)} in shape {labels.shape}"
-            )
-        groups = sorted((np.flatnonzero(labels == i) for i in range(len(names))), key=len)
-        return Folds(data, [_split(rows, examples) for rows in groups])
-    folds = count("folds", folds, 2)
-    if folds > examples:
-        raise ValueError(f"folds is {folds}, but there are only {examples} rows")
-    order = _order(data, examples, key, stratify)
-    is_plain = stratify is False
-    held = np.array_split(order, folds) if is_plain else [order[i::folds] for i in range(folds)]
-    return Folds(data, [_split(rows, examples) for rows in held])
+    numbers = fold_numbers(folds, examples, key, _classes(data, examples, stratify))
+    return Folds(data, Splits.of(numbers))
 
 
 def hold_out(data: Pair, share: float, *, key: Key | None, stratify: Any = False) -> Folds:
@@ -83,23 +117,43 @@ def hold_out(data: Pair, share: float, *, key: Key | None, stratify: Any = False
     >>> print(*validation)
     [4] [8]
     """
+    require_one_order((data, stratify), ["index"])
     data, examples = as_pair(data, "data")
     size = round(float(fraction("share", share)) * examples)
     if not 0 < size < examples:
         raise ValueError(f"a share of {share} of {examples} rows leaves one of the two sets empty")
-    order = _order(data, examples, key, stratify)
+    order = _order(examples, key, _classes(data, examples, stratify))
     evenly = (2 * np.arange(size) + 1) * examples // (2 * size)
-    return Folds(data, [_split(order[-size:] if stratify is False else order[evenly], examples)])
+    held = np.sort(order[-size:] if stratify is False else order[evenly])
+    return Folds(data, Splits(held.astype(np.int32), (0, size), examples))
 
 
-def _order(data: Pair, examples: int, key: Key | None, stratify: Any) -> np.ndarray:
-    """The rows, shuffled and then sorted by class."""
-    order = (
-        np.arange(examples) if key is None else numpy_generator(key, "folds").permutation(examples)
-    )
+def fold_numbers(
+    folds: Any, examples: int, key: Key | None, classes: np.ndarray | None = None
+) -> np.ndarray:
+    """For each row, the number of the fold that holds it out. `folds` is as in `k_fold`."""
+    if np.ndim(folds):
+        numbers = label_codes(folds, "folds")
+        if squeezed_shape(numbers) != [examples] or not numbers.any() or classes is not None:
+            raise ValueError(
+                f"folds must be a number or, without stratify, several different labels for the "
+                f"{examples} rows; got {numbers.max(initial=-1) + 1} in shape {numbers.shape}"
+            )
+        return numbers.ravel()
+    folds = count("folds", folds, 2)
+    if folds > examples:
+        raise ValueError(f"folds is {folds}, but there are only {examples} rows")
+    in_turn, numbers = np.arange(examples) % folds, np.empty(examples, int)
+    numbers[_order(examples, key, classes)] = np.sort(in_turn) if classes is None else in_turn
+    return numbers
+
+
+def _classes(data: Pair, examples: int, stratify: Any) -> np.ndarray | None:
+    """The number of each row's class, if the folds are to be stratified."""
     if stratify is False:
-        return order
-    labels = np.asarray(data[1] if stratify is True else stratify)
+        return None
+    given = data[1] if stratify is True else stratify
+    labels, classes = np.asarray(given), label_codes(given, "stratify")
     if squeezed_shape(labels) != [examples] or (
         labels.dtype.kind == "f" and (labels % 1 != 0).any()
     ):
@@ -107,9 +161,12 @@ def _order(data: Pair, examples: int, key: Key | None, stratify: Any) -> np.ndar
             f"stratify needs a class label for each of the {examples} rows, got {labels.dtype} of "
             f"shape {labels.shape}; for other targets pass stratify=labels"
         )
-    return order[np.argsort(labels.ravel()[order], kind="stable")]
+    return classes.ravel()
 
 
-def _split(held: np.ndarray, examples: int) -> tuple[np.ndarray, np.ndarray]:
-    is_held = np.isin(np.arange(examples), held)
-    return np.flatnonzero(~is_held).astype(np.int32), np.flatnonzero(is_held).astype(np.int32)
+def _order(examples: int, key: Key | None, classes: np.ndarray | None) -> np.ndarray:
+    """The rows, shuffled and then sorted by class."""
+    order = (
+        np.arange(examples) if key is None else numpy_generator(key, "folds").permutation(examples)
+    )
+    return order if classes is None else order[np.argsort(classes[order], kind="stable")]

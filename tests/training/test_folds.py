@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -41,3 +42,17 @@ def test_bad_arguments():
         jaxreg.k_fold((ROWS, ROWS / 7), 2, key=0, stratify=True)
     with pytest.raises(ValueError, match="empty"):
         jaxreg.hold_out((ROWS, ROWS), 0.001, key=0)
+
+
+def test_leave_one_out_takes_memory_of_the_order_of_the_rows():
+    rows = np.arange(100_000)
+    folds = jaxreg.k_fold((rows, rows), len(rows), key=None)
+    assert sum(x.nbytes for x in jax.tree.leaves(folds)) < 3 * rows.nbytes
+    assert folds.sizes == [1] * len(rows) and len(repr(folds)) < 200
+    train, val = folds[-2]
+    assert val[0].tolist() == [99_998] and train[0][-2:].tolist() == [99_997, 99_999]
+
+
+def test_folds_pass_through_jit():
+    folds = jaxreg.k_fold((ROWS, LABELS), 3, key=0)
+    np.testing.assert_equal(jax.device_get(jax.jit(list)(folds)), list(folds))
