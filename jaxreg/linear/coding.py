@@ -14,7 +14,7 @@ from jaxreg._core.types import Number
 from jaxreg.linear.data import Data, solved
 from jaxreg.linear.moments import moments_of
 from jaxreg.linear.paths import differentiable
-from jaxreg.linear.results import warn_unless
+from jaxreg.linear.results import require_converged
 from jaxreg.linear.sparse_regression import ADVICE, Tolerance, checked_numbers, sparse_solutions
 
 
@@ -67,19 +67,19 @@ def sparse_code(
         moments, tol = moments_of(data, count <= 2 * length), Tolerance.of(tol, data)
         path = strength.reshape(1) / length  # The lasso's loss is a mean over the entries.
         coef, gap = sparse_solutions(data, moments, path, l1_ratio, tol.aim)
-        coding = _as_coding(data.without_rows(), moments, coef, gap, path, l1_ratio, tol.accepted)
+        coding = _as_coding(data.without_rows(), moments, coef, gap, path, l1_ratio, tol)
         return jax.tree.map(lambda x: x[0], coding) if is_single else coding
 
     numbers = checked_numbers(nonnegative("strength", strength), l1_ratio, tol)
     coding = solved(solve, atoms, columns, numbers, False, {}, ("dictionary.T", "signals.T"))
-    warn_unless(coding.converged, ADVICE)
+    require_converged(coding.converged, coding.codes, ADVICE)
     return coding
 
 
 @jax.jit
 def _as_coding(
-    data: Data, moments: Any, coef: Any, gap: Any, strength: Any, l1_ratio: Any, tol: Any
+    data: Data, moments: Any, coef: Any, gap: Any, strength: Any, l1_ratio: Any, tol: Tolerance
 ) -> Coding:
     [codes] = differentiable(data, moments, coef, strength * l1_ratio, strength * (1 - l1_ratio))
     gap = gap[0] + 0 * jax.lax.stop_gradient(codes[:, 0])
-    return Coding(codes, gap, gap <= tol)
+    return Coding(tol.screened(codes, gap), gap, gap <= tol.accepted)

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg._core.arguments import checked, count, taint, whole
-from jaxreg._core.display import is_traced
+from jaxreg._core.arguments import checked, count, whole
+from jaxreg._core.display import is_traced, show
 from jaxreg._core.tables import by_feature, label_codes
 from jaxreg._core.types import Number
 from jaxreg.linear.acceleration import Descent, descend
@@ -17,9 +17,13 @@ from jaxreg.linear.curvature import largest_eigenvalue
 from jaxreg.linear.data import Data, Weighting, solved
 from jaxreg.linear.implicit import by_conjugate_gradients, implicitly
 from jaxreg.linear.moments import Moments, moments_of
-from jaxreg.linear.results import Model, fields_of, warn_unless
+from jaxreg.linear.results import Model, fields_of, require_converged
 from jaxreg.linear.sparse_regression import Tolerance, checked_tol, prefers_gram
 from jaxreg.penalties.penalty import Penalty, require_prox
+
+_DEFAULT_STEPS = 50_000
+# A penalty that is still 0 at this multiple of the weights puts no bound on them.
+_FAR = 1e6
 
 
 @jax.tree_util.register_dataclass
@@ -29,6 +33,7 @@ class ConvexFit(Model):
 
     Attributes:
         residual: The length of one more proximal step, over that of a gradient step from 0.
+            It is infinite if there is no optimum, as for separable classes without a penalty.
         converged: Whether `residual` is within the tolerance.
         steps: How many were taken.
     """
@@ -52,7 +57,7 @@ def solve(
     sample_weight: Any = None,
     standardize: bool = False,
     tol: Number | None = None,
-    max_steps: Any = 50_000,
+    max_steps: Any = None,
 ) -> ConvexFit:
     """Minimize the mean loss plus `penalty.value({"coef": coef})`, by accelerated proximal descent.
 
@@ -65,6 +70,8 @@ def solve(
             padded with zeros, as `group_lasso(strength, group_axis=0)` needs it.
         tol: Bounds the result's `residual`. By default it is 1e-10; in float32 the solver then
             goes as far as rounding allows, and accepts 1e-4.
+        max_steps: Stop after this many, and return the point reached. By default a fit that has
+            not converged in 50,000 steps raises a `ValueError` or, if traced, is NaN.
 
     >>> X = [[1, 1], [1, -1], [-1, 1], [-1, -1]]
     >>> print(jaxreg.linear.solve(X, [2, 4, -4, -2], jaxreg.non_negative()).coef.round(6))
@@ -75,25 +82,33 @@ def solve(
         raise ValueError(f"{bent[0]} is not convex; train with jaxreg.prox_adam or prox_sgd")
     if loss not in ("squared", "logistic"):
         raise ValueError(f"loss must be 'squared' or 'logistic', got {loss!r}")
-    max_steps = (whole if is_traced(max_steps) else count)("max_steps", max_steps, 1)
+    steps = _DEFAULT_STEPS if max_steps is None else max_steps
+    steps = (
+        whole("max_steps", steps, 1) if is_traced(steps) else np.float64(count("max_steps", steps))
+    )
 
-    def run(data: Data, penalty: Penalty, tol: Any, max_steps: Any) -> ConvexFit:
+    def run(data: Data, penalty: Penalty, tol: Any, steps: Any) -> ConvexFit:
         places = (
             None if groups is None else _places(by_feature(X, groups, "groups"), data.X.shape[1])
         )
         penalty = _per_feature(penalty, places, data.X.shape[1], data.y.shape[1])
         moments = moments_of(data, prefers_gram(data, 10))
         data = _with_probabilities(data) if loss == "logistic" else data.without_rows()
-        return _solve(data, moments, penalty, places, Tolerance.of(tol, data, 1e-10), max_steps)
+        tol = Tolerance.of(tol, data, 1e-10)
+        tol = tol if max_steps is None else tol._replace(returned=np.inf)
+        return _solve(data, moments, penalty, places, tol, steps)
 
-    numbers = (penalty, checked_tol(tol), max_steps * np.float32(1))
+    numbers = (penalty, checked_tol(tol), steps)
     weighting = Weighting(sample_weight=sample_weight, standardize=standardize)
     fit = solved(run, X, y, numbers, fit_intercept, weighting)
-    warn_unless(
-        fit.converged,
-        "see .residual. Raise max_steps or the penalty. Classes that a plane separates have no "
-        "optimum without one",
-    )
+    if not is_traced(fit.residual) and np.isposinf(fit.residual):
+        advice = "a plane separates the classes, so there is no optimum without a penalty"
+    else:
+        advice = (
+            f"the residual is {show(fit.residual)} after {fit.steps} steps. Raise the penalty, "
+            "max_steps or tol, or rescale or decorrelate the columns"
+        )
+    require_converged(fit.converged, fit.coef, advice)
     return fit
 
 
@@ -174,7 +189,14 @@ def _solve(
         lambda point: jax.lax.stop_gradient(step(point)), slope, metric, tol.aim, max_steps
     )
     point = implicitly(point, condition, functools.partial(by_conjugate_gradients, metric))
-    w, level = jnp.split(taint(point, residual).reshape(shape), [len(units)], 1)
+    if is_logistic:
+        # If each row is on its side and larger weights cost nothing, the loss falls for ever.
+        w, level = jnp.split(jax.lax.stop_gradient(point).reshape(shape), [len(units)], 1)
+        is_right = ((w * units) @ X.T + level > 0) == data.y.T
+        is_free = penalty.value({"coef": _shown(places, _FAR * w.T, 0)}) == 0
+        is_unbounded = jnp.all(is_right | (data.shares == 0)) & is_free & w.any()
+        residual = jnp.where(is_unbounded, jnp.inf, residual)
+    w, level = jnp.split(tol.screened(point, residual).reshape(shape), [len(units)], 1)
     coef = w * units
     intercept = level[:, 0] - coef @ moments.x_mean if is_logistic else moments.intercept(coef)
     return ConvexFit(
@@ -214,16 +236,17 @@ def _metric(moments: Moments, units: jax.Array, penalty: Penalty, bound: float) 
     return bound * jnp.append(steepness * lengths**2, 1)
 
 
+def _shown(places: Any, x: jax.Array, filler: float) -> jax.Array:
+    """An array of (features, targets), in the layout in which the penalty sees `coef`."""
+    x = x[:, 0] if x.shape[1] == 1 else x
+    return x if places is None else x.at[places].get(mode="fill", fill_value=filler)
+
+
 def _prox(penalty: Penalty, places: Any, w: jax.Array, rate: jax.Array) -> jax.Array:
     """`w` and `rate` are (features, targets)."""
-
-    def shown(x: jax.Array, filler: float) -> jax.Array:
-        x = x[:, 0] if x.shape[1] == 1 else x
-        return x if places is None else x.at[places].get(mode="fill", fill_value=filler)
-
     is_shared = any(term.takes_one_step for term in penalty.terms)
-    steps = rate[0, 0] if is_shared else {"coef": shown(rate, 1)}
-    found = penalty.prox({"coef": shown(w, 0)}, steps)["coef"]
+    steps = rate[0, 0] if is_shared else {"coef": _shown(places, rate, 1)}
+    found = penalty.prox({"coef": _shown(places, w, 0)}, steps)["coef"]
     if places is None:
         return found.reshape(w.shape)
     return jnp.zeros_like(w).at[places].set(found.reshape(*places.shape, -1), mode="drop")

@@ -13,7 +13,7 @@ from jaxreg.linear.data import Data, Weighting, solved
 from jaxreg.linear.implicit import frozen, implicit_strength
 from jaxreg.linear.moments import Moments, moments_of, smaller_form
 from jaxreg.linear.paths import differentiable, lanes_of
-from jaxreg.linear.results import Fit, warn_unless
+from jaxreg.linear.results import Fit, require_converged
 from jaxreg.linear.sparse_regression import (
     ADVICE,
     Tolerance,
@@ -71,11 +71,11 @@ def constrained_lasso(
             return [coef, jnp.where(strength[:, None] == 0, gap, found[1])]
 
         coef, gap = either(strength == 0, with_least_squares, lambda: found)
-        return _as_fit(data.without_rows(), moments, coef, gap, strength, budget, tol.accepted)
+        return _as_fit(data.without_rows(), moments, coef, gap, strength, budget, tol)
 
     numbers = (limit_vector("budget", budget), checked_tol(tol))
     fit = solved(solve, X, y, numbers, fit_intercept, weighting)
-    warn_unless(fit.converged, ADVICE)
+    require_converged(fit.converged, fit.coef, ADVICE)
     return fit
 
 
@@ -125,7 +125,7 @@ def _search(
 
 @jax.jit
 def _as_fit(
-    data: Data, moments: Moments, coef: Any, gap: Any, strength: Any, budget: Any, tol: Any
+    data: Data, moments: Moments, coef: Any, gap: Any, strength: Any, budget: Any, tol: Tolerance
 ) -> Fit:
     def excess(l1: jax.Array) -> jax.Array:
         return _spent(data, moments, differentiable(data, moments, coef, l1, 0 * l1)) - budget

@@ -15,7 +15,10 @@ from jaxreg._core.tables import by_name
 
 
 class ConvergenceWarning(UserWarning):
-    """A solver stopped short of its tolerance. The result's `converged` says where."""
+    """A solver missed a stricter `tol` than its default, or used up the `max_steps` it was given.
+
+    The result's `converged` says where. Any other failure to converge raises a `ValueError`.
+    """
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -129,8 +132,12 @@ def shaped_like(numbers: Any, path: Any) -> Any:
     return path if numbers.ndim else jax.tree.map(lambda x: x[0], path)
 
 
-def warn_unless(converged: Any, advice: str) -> None:
-    if not is_traced(converged) and not np.all(converged):
-        failed = np.size(converged) - np.count_nonzero(converged)
-        message = f"{failed} of {np.size(converged)} fits did not converge: {advice}"
-        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+def require_converged(converged: Any, outputs: Any, advice: str) -> None:
+    """Raise if a fit failed, as NaN among `outputs` shows. Warn of one that only missed `tol`."""
+    if is_traced(converged) or np.all(converged):
+        return
+    failed = np.size(converged) - np.count_nonzero(converged)
+    message = f"{failed} of {np.size(converged)} fits did not converge"
+    if not is_traced(outputs) and any(np.isnan(x).any() for x in jax.tree.leaves(outputs)):
+        raise ValueError(f"{message}: {advice}")
+    warnings.warn(f"{message} as far as was asked for; see .converged", ConvergenceWarning, 3)

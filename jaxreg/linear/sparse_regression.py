@@ -17,28 +17,36 @@ from jaxreg.linear.data import Data, Weighting, solved
 from jaxreg.linear.implicit import frozen
 from jaxreg.linear.moments import Moments, moments_of, smaller_form
 from jaxreg.linear.paths import differentiable, solve_path
-from jaxreg.linear.results import Fit, fields_of, shaped_like, warn_unless
+from jaxreg.linear.results import Fit, fields_of, require_converged, shaped_like
 from jaxreg.linear.spectrum import spectrum_of
 from jaxreg.linear.working_sets import FEW_ROWS
 
 ADVICE = (
-    "see .gap and .converged. Either tol is below what rounding allows, or the columns are too "
-    "nearly dependent for so small a strength. Raise one of the two, or use float64"
+    "the columns are too nearly dependent for so small a strength, or their squares overflow. "
+    "Raise the strength, rescale or decorrelate the columns, use float64, or pass a larger tol"
 )
 GRID_POINTS = 100
 
 
 class Tolerance(NamedTuple):
-    """The gap to aim for, and the largest that counts as converged."""
+    """The gap to aim for, the largest that counts as converged, and the largest to return."""
 
     aim: Any
     accepted: Any
+    returned: Any
 
     @classmethod
     def of(cls, tol: Any, data: Data, aim: float = 1e-8) -> "Tolerance":
         dtype = data.penalty_weights.dtype
-        default = cls(dtype.type(aim), dtype.type(aim if dtype == np.float64 else 1e-4))
-        return default if tol is None else cls(tol, tol)
+        usual = dtype.type(aim if dtype == np.float64 else 1e-4)
+        if tol is None:
+            return cls(dtype.type(aim), usual, usual)
+        return cls(tol, tol, (jnp if isinstance(tol, jax.Array) else np).maximum(tol, usual))
+
+    def screened(self, values: jax.Array, gap: jax.Array) -> jax.Array:
+        """`values`, or NaN where their gap is too large: then no sweep can choose a failed fit."""
+        factor = jnp.where(gap <= self.returned, 1, jnp.nan).astype(values.dtype)
+        return values * factor.reshape(gap.shape + (1,) * (values.ndim - gap.ndim))
 
 
 def lasso(
@@ -55,7 +63,8 @@ def lasso(
     A vector of strengths gives a path, and `None` the path over `strength_grid(X, y)`.
 
     `tol` bounds the result's `gap`. By default it is 1e-8; in float32 the solver then goes as far
-    as rounding allows, and accepts 1e-4.
+    as rounding allows, and accepts 1e-4. A fit that reaches neither `tol` nor that default raises
+    a `ValueError` or, if traced, is NaN.
 
     >>> X = [[1, 1], [1, -1], [-1, 1], [-1, -1]]
     >>> print(jaxreg.linear.lasso(X, [4, 2, -2, -4], [0.5, 2]).coef.round(6))
@@ -63,7 +72,7 @@ def lasso(
      [1.  0. ]]
     """
     fit = solved(_solve, X, y, checked_numbers(strength, 1, tol), fit_intercept, weighting)
-    warn_unless(fit.converged, ADVICE)
+    require_converged(fit.converged, fit.coef, ADVICE)
     return fit
 
 
@@ -83,7 +92,7 @@ def elastic_net(
     [0.5]
     """
     fit = solved(_solve, X, y, checked_numbers(strength, l1_ratio, tol), fit_intercept, weighting)
-    warn_unless(fit.converged, ADVICE)
+    require_converged(fit.converged, fit.coef, ADVICE)
     return fit
 
 
@@ -141,7 +150,7 @@ def grid_of(
 def sparse_fit(data: Data, moments: Moments, strength: Any, l1_ratio: Any, tol: Any) -> Fit:
     tol = Tolerance.of(tol, data)
     coef, gap = sparse_solutions(data, moments, strength.reshape(-1), l1_ratio, tol.aim)
-    return as_fit(data.without_rows(), moments, coef, gap, strength, l1_ratio, tol.accepted)
+    return as_fit(data.without_rows(), moments, coef, gap, strength, l1_ratio, tol)
 
 
 def sparse_solutions(data: Data, moments: Moments, path: Any, l1_ratio: Any, tol: Any) -> Any:
@@ -164,13 +173,14 @@ def sparse_solutions(data: Data, moments: Moments, path: Any, l1_ratio: Any, tol
 
 @jax.jit
 def as_fit(
-    data: Data, moments: Moments, coef: Any, gap: Any, strength: Any, l1_ratio: Any, tol: Any
+    data: Data, moments: Moments, coef: Any, gap: Any, strength: Any, l1_ratio: Any, tol: Tolerance
 ) -> Fit:
     path = strength.reshape(-1)
     coef = differentiable(data, moments, coef, path * l1_ratio, path * (1 - l1_ratio))
     intercept = moments.intercept(coef)
     gap = jnp.where(jnp.isfinite(intercept).all(1), jnp.max(gap, 1), jnp.nan)
-    fit = Fit(**fields_of(coef, intercept), converged=gap <= tol, strength=path, gap=gap)
+    fields = fields_of(tol.screened(coef, gap), tol.screened(intercept, gap))
+    fit = Fit(**fields, converged=gap <= tol.accepted, strength=path, gap=gap)
     return shaped_like(strength, fit)
 
 

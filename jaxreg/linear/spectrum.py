@@ -63,8 +63,17 @@ class Spectrum(NamedTuple):
 def spectrum_of(data: Data, moments: Moments, strength: Any, with_left: bool = False) -> Spectrum:
     """Accurate down to the least `strength`. It carries no derivatives."""
     data, moments, strength = frozen((data, moments, strength))
+
+    def stable() -> Spectrum:
+        found = _by_qr(data, moments, with_left)
+        if not is_traced(found) and np.isnan(found.units).any():
+            raise ValueError(
+                f"the squares of X overflow or underflow {data.X.dtype}; rescale its columns"
+            )
+        return found
+
     if data.X.size * min(data.X.shape) < _SMALL:
-        return _by_qr(data, moments, with_left)
+        return stable()
     needed = data if with_left and data.is_tall else dataclasses.replace(data, X=None)
     if data.is_on_host and not is_traced(moments):
         # With one library's threads: those of another would wait for them to stop spinning.
@@ -74,7 +83,7 @@ def spectrum_of(data: Data, moments: Moments, strength: Any, with_left: bool = F
     quick, is_poor = _by_products(needed, moments, eigenpairs[0], eigenpairs[1], strength)
     basis = None if data.is_tall else moments.curvature[0]  # Returned by jit, it would be copied.
     quick = quick._replace(basis=basis, left=quick.left if with_left else None)
-    return either(is_poor, lambda: _by_qr(data, moments, with_left), lambda: quick)
+    return either(is_poor, stable, lambda: quick)
 
 
 def host_products(data: Data, moments: Moments) -> tuple[np.ndarray, np.ndarray]:

@@ -14,7 +14,7 @@ from jaxreg._core.tables import require_one_order
 from jaxreg._core.types import Key, Number, PyTree
 from jaxreg.linear.data import Data, Weighting, solved
 from jaxreg.linear.moments import Moments, merged, moments_of
-from jaxreg.linear.results import Fit, warn_unless
+from jaxreg.linear.results import Fit, require_converged
 from jaxreg.linear.selection import Validated
 from jaxreg.linear.sparse_regression import (
     ADVICE,
@@ -113,7 +113,7 @@ def lasso_cv(
         return _summed_up(sparse_fit(data, moments, strength, l1_ratio, tol), shares, *scores)
 
     result = solved(solve, X, y, checked_numbers(strength, l1_ratio, tol), fit_intercept, weighting)
-    warn_unless(result.converged, ADVICE)
+    require_converged(result.converged, result.error, ADVICE)
     return result
 
 
@@ -154,6 +154,6 @@ def _error(fit: Fit, X: jax.Array, y: jax.Array, weights: jax.Array) -> jax.Arra
 @jax.jit
 def _summed_up(path: Fit, shares: jax.Array, errors: jax.Array, converged: Any) -> CrossValidation:
     stderr = root(jnp.var(errors, 0, ddof=1) / len(errors))
-    return CrossValidation(
-        path, shares @ errors, stderr, errors.T, path.converged & converged.all(0)
-    )
+    has_failed = jnp.isnan(path.intercept).reshape(len(stderr), -1).any(1)
+    error = jnp.where(has_failed, jnp.nan, shares @ errors)
+    return CrossValidation(path, error, stderr, errors.T, path.converged & converged.all(0))

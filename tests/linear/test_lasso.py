@@ -123,9 +123,7 @@ def test_a_fit_that_falls_short_says_so():
         fit = linear.lasso(X, y, [1e3, 0.1], tol=1e-30)
     assert list(fit.converged) == [True, False]
     assert not jax.jit(lambda X: linear.lasso(X, y, 0.1, tol=1e-30))(X).converged
-    powers = np.vander(np.linspace(3, 9, 40), 9)
-    with pytest.warns(linear.ConvergenceWarning):
-        assert not linear.lasso(powers, y, 1e-12).converged
+    assert_close(fit.coef[1], net_by_sklearn(X, y, 0.1)[0])
 
 
 @pytest.mark.slow
