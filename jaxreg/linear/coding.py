@@ -15,7 +15,13 @@ from jaxreg.linear.data import Data, solved
 from jaxreg.linear.moments import moments_of
 from jaxreg.linear.paths import differentiable
 from jaxreg.linear.results import require_converged
-from jaxreg.linear.sparse_regression import ADVICE, Tolerance, checked_numbers, sparse_solutions
+from jaxreg.linear.sparse_regression import (
+    ADVICE,
+    Tolerance,
+    checked_numbers,
+    lasso_footprint,
+    sparse_solutions,
+)
 
 
 @jax.tree_util.register_dataclass
@@ -71,7 +77,9 @@ def sparse_code(
         return jax.tree.map(lambda x: x[0], coding) if is_single else coding
 
     numbers = checked_numbers(nonnegative("strength", strength), l1_ratio, tol)
-    coding = solved(solve, atoms, columns, numbers, False, {}, ("dictionary.T", "signals.T"))
+    coding = solved(
+        solve, lasso_footprint, atoms, columns, numbers, False, {}, ("dictionary.T", "signals.T")
+    )
     require_converged(coding.converged, coding.codes, ADVICE)
     return coding
 

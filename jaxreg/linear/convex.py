@@ -16,7 +16,7 @@ from jaxreg.linear.acceleration import Descent, descend
 from jaxreg.linear.curvature import largest_eigenvalue
 from jaxreg.linear.data import Data, Weighting, solved
 from jaxreg.linear.implicit import by_conjugate_gradients, implicitly
-from jaxreg.linear.moments import Moments, moments_of
+from jaxreg.linear.moments import Moments, moments_footprint, moments_of
 from jaxreg.linear.results import Model, fields_of, require_converged
 from jaxreg.linear.sparse_regression import Tolerance, checked_tol, prefers_gram
 from jaxreg.penalties.penalty import Penalty, require_prox
@@ -100,7 +100,7 @@ def solve(
 
     numbers = (penalty, checked_tol(tol), steps)
     weighting = Weighting(sample_weight=sample_weight, standardize=standardize)
-    fit = solved(run, X, y, numbers, fit_intercept, weighting)
+    fit = solved(run, _footprint, X, y, numbers, fit_intercept, weighting)
     if not is_traced(fit.residual) and np.isposinf(fit.residual):
         advice = "a plane separates the classes, so there is no optimum without a penalty"
     else:
@@ -110,6 +110,11 @@ def solve(
         )
     require_converged(fit.converged, fit.coef, advice)
     return fit
+
+
+def _footprint(data: Data, *_: Any) -> int:
+    """The moments, and the few points that the descent holds."""
+    return moments_footprint(data, prefers_gram(data, 10)) + 4 * data.X.shape[1] * data.y.shape[1]
 
 
 def _with_probabilities(data: Data) -> Data:

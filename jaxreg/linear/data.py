@@ -7,17 +7,19 @@ from typing import Any, TypedDict
 import jax
 import numpy as np
 
+from jaxreg._backend.memory import require_memory
 from jaxreg._backend.platform import is_cpu
 from jaxreg._core.arguments import above, nonnegative_entries
 from jaxreg._core.data import as_matrix, require_finite
 from jaxreg._core.display import is_traced
-from jaxreg._core.dtypes import is_float, require_in_range
+from jaxreg._core.dtypes import is_float, require_in_range, wide_dtype
 from jaxreg._core.precision import in_precision_of
 from jaxreg._core.tables import by_feature, require_one_order
 from jaxreg._core.types import PyTree
 from jaxreg.linear.results import with_names
 
 NO_TARGETS = object()
+GRID_POINTS = 100
 
 
 class Weighting(TypedDict, total=False):
@@ -65,13 +67,28 @@ class Data:
         rows = len(self.y)
         return np.full(rows, 1 / rows, self.y.dtype) if self.weights is None else self.weights
 
+    def require_memory(self, numbers: int, dtype: Any = None) -> None:
+        """Raise unless this many more numbers fit in memory, by default of the type of X."""
+        (rows, features), itemsize = self.X.shape, np.dtype(dtype or self.X.dtype).itemsize
+        require_memory(
+            numbers * itemsize,
+            f"a linear problem of {rows:,} rows and {features:,} features",
+            "Use fewer strengths, rows or features, or train in batches with jaxreg.fit",
+        )
+
     def without_rows(self) -> "Data":
         """For a compiled function that does not read them, and would copy them all the same."""
         return dataclasses.replace(self, X=None, y=None, weights=None)
 
 
+def fit_count(strength: Any) -> int:
+    """The length of a path, for which `None` stands for the default grid."""
+    return GRID_POINTS if strength is None else strength.size
+
+
 def solved[Result](
     solve: Callable[..., Result],
+    footprint: Callable[..., int],
     X: Any,
     y: Any,
     numbers: tuple[PyTree, ...],
@@ -79,7 +96,11 @@ def solved[Result](
     weighting: Weighting,
     names: tuple[str, str] = ("X", "y"),
 ) -> Result:
-    """`solve(data, *numbers)`: in float64 and as NumPy, unless X or a tracer comes from JAX."""
+    """`solve(data, *numbers)`: in float64 and as NumPy, unless X or a tracer comes from JAX.
+
+    `footprint(data, *numbers)` estimates how many numbers `solve` holds at once. A problem that
+    cannot fit is refused before anything reads X.
+    """
     require_one_order((X, y, weighting.get("sample_weight")))
     table, X, given = X, as_matrix(X, "X"), y
     y = np.zeros((len(X), 1)) if y is NO_TARGETS else as_matrix(y, "y")
@@ -97,7 +118,11 @@ def solved[Result](
 
     penalty_weights = by_feature(table, weighting.get("penalty_weights"), "penalty_weights")
     data = _checked(X, y, fit_intercept, **weighting | Weighting(penalty_weights=penalty_weights))
-    if isinstance(X, jax.Array) or is_traced((data, numbers)):
+    is_jax = isinstance(X, jax.Array) or is_traced((data, numbers))
+    dtype = wide_dtype(X) if is_jax else np.float64
+    copied = sum(matrix.size for matrix in (X, y) if matrix.dtype != dtype)
+    data.require_memory(copied + footprint(data, *numbers), dtype)
+    if is_jax:
         for name, matrix in zip(names, (X, y), strict=True):
             if isinstance(matrix, np.ndarray) and is_float(matrix):
                 require_in_range(name, matrix)

@@ -20,6 +20,7 @@ from jaxreg.linear.sparse_regression import (
     as_fit,
     checked_tol,
     grid_of,
+    lasso_footprint,
     prefers_gram,
 )
 from jaxreg.linear.spectrum import spectrum_of
@@ -74,7 +75,7 @@ def constrained_lasso(
         return _as_fit(data.without_rows(), moments, coef, gap, strength, budget, tol)
 
     numbers = (limit_vector("budget", budget), checked_tol(tol))
-    fit = solved(solve, X, y, numbers, fit_intercept, weighting)
+    fit = solved(solve, lasso_footprint, X, y, numbers, fit_intercept, weighting)
     require_converged(fit.converged, fit.coef, ADVICE)
     return fit
 

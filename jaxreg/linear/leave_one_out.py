@@ -9,10 +9,15 @@ import jax.numpy as jnp
 from jaxreg._core.arguments import nonnegative_vector, taint
 from jaxreg._core.display import is_traced, show, table
 from jaxreg._core.dtypes import root
-from jaxreg.linear.data import Data, Weighting, solved
+from jaxreg.linear.data import GRID_POINTS, Data, Weighting, fit_count, solved
 from jaxreg.linear.moments import Moments, centred
 from jaxreg.linear.results import shaped_like
-from jaxreg.linear.ridge_regression import fixed_spectrum, kept_fractions, ridge_fit
+from jaxreg.linear.ridge_regression import (
+    fixed_spectrum,
+    kept_fractions,
+    ridge_fit,
+    ridge_footprint,
+)
 from jaxreg.linear.selection import Validated
 from jaxreg.linear.spectrum import Spectrum, unexplained
 
@@ -72,7 +77,14 @@ def ridge_loo(
         return _leave_one_out(needed, moments, spectrum, strength)
 
     numbers = (None if strength is None else nonnegative_vector("strength", strength),)
-    return solved(solve, X, y, numbers, fit_intercept, weighting)
+    return solved(solve, _footprint, X, y, numbers, fit_intercept, weighting)
+
+
+def _footprint(data: Data, strength: Any) -> int:
+    """Beside the path: the left vectors, and two copies of the residuals and the leverages."""
+    rows, targets = data.y.shape
+    per_row = 2 * min(data.X.shape) + 2 * fit_count(strength) * (targets + 1)
+    return ridge_footprint(data, strength) + rows * per_row
 
 
 @jax.jit
@@ -80,7 +92,7 @@ def _grid(spectrum: Spectrum) -> jax.Array:
     counts = spectrum.is_kept | ~spectrum.is_kept.any()
     largest = jnp.max(spectrum.squares, where=counts, initial=0)
     return jnp.geomspace(
-        100 * largest, 1e-3 * jnp.min(spectrum.squares, where=counts, initial=largest), 100
+        100 * largest, 1e-3 * jnp.min(spectrum.squares, where=counts, initial=largest), GRID_POINTS
     )
 
 

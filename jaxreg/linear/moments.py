@@ -49,6 +49,14 @@ def centred(values: Any, weights: Any, fit_intercept: bool = True) -> tuple[Any,
     return mean, values * (np.sqrt if isinstance(values, np.ndarray) else root)(weights)[:, None]
 
 
+def moments_footprint(data: Data, as_gram: bool) -> int:
+    """How many numbers `moments_of` holds at once."""
+    (rows, features), targets = data.X.shape, data.y.shape[1]
+    is_copied = not (as_gram and data.is_on_host and data.weights is None)
+    copies = is_copied * (1 if isinstance(data.X, jax.Array) else 2)
+    return copies * rows * features + 2 * as_gram * features**2 + (2 * rows + features) * targets
+
+
 def moments_of(data: Data, as_gram: bool) -> Moments:
     if not (as_gram and data.is_on_host):
         return _compiled_moments(data, as_gram)
@@ -62,6 +70,7 @@ def moments_of(data: Data, as_gram: bool) -> Moments:
             products = (y.T @ X - np.outer(y.sum(0), x_mean)) * rows**-0.5
             gram = _centred_gram(X.T @ X, x_mean, rows)
             return Moments(x_mean, y_mean, gram, products, np.square(y).sum(0))
+    data.require_memory(2 * X.size)
     return _moments(data, as_gram)
 
 
@@ -78,6 +87,29 @@ def merged(parts: Moments, shares: jax.Array) -> Moments:
     gram = jnp.tensordot(shares, parts.curvature[0], 1) + x.T @ x
     products = jnp.tensordot(shares, parts.products, 1) + y.T @ x
     return Moments(x_mean, y_mean, Gram(gram), products, shares @ parts.energy + jnp.sum(y * y, 0))
+
+
+@jax.jit
+def without(whole: Moments, part: Moments, share: jax.Array) -> tuple[Moments, jax.Array]:
+    """The moments of the rows outside a part that has this share of the weight.
+
+    The flag is set if the part held most of some column's variance, so that digits cancelled.
+    """
+    odds = share / (1 - share)
+    x, y = part.x_mean - whole.x_mean, part.y_mean - whole.y_mean
+
+    def less(total: jax.Array, own: jax.Array, shift: jax.Array) -> jax.Array:
+        return (total - share * own - odds * shift) / (1 - share)
+
+    rest = Moments(
+        whole.x_mean - odds * x,
+        whole.y_mean - odds * y,
+        Gram(less(whole.curvature[0], part.curvature[0], jnp.outer(x, x))),
+        less(whole.products, part.products, jnp.outer(y, x)),
+        less(whole.energy, part.energy, y * y),
+    )
+    before, after = (jnp.append(each.curvature.diagonal(), each.energy) for each in (whole, rest))
+    return rest, ~jnp.all((1 - share) * after >= before / 2)
 
 
 def _moments(data: Data, as_gram: bool) -> Moments:

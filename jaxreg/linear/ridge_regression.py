@@ -10,12 +10,12 @@ import numpy as np
 from jaxreg._core.arguments import limit_vector, nonnegative_vector, taint, without_gradient
 from jaxreg._core.display import is_traced
 from jaxreg.linear.curvature import Gram
-from jaxreg.linear.data import NO_TARGETS, Data, Weighting, solved
+from jaxreg.linear.data import NO_TARGETS, Data, Weighting, fit_count, solved
 from jaxreg.linear.direct import direct_ridge
 from jaxreg.linear.implicit import implicit_strength, implicitly
 from jaxreg.linear.moments import Moments, moments_of
 from jaxreg.linear.results import Fit, fields_of, shaped_like
-from jaxreg.linear.spectrum import Spectrum, spectrum_of
+from jaxreg.linear.spectrum import Spectrum, spectrum_footprint, spectrum_of
 
 _DIRECT_FROM = 50  # Fewer eigenvectors cost next to nothing.
 
@@ -42,7 +42,13 @@ def ridge(
         )
 
     return solved(
-        solve, X, y, (nonnegative_vector("strength", strength),), fit_intercept, weighting
+        solve,
+        ridge_footprint,
+        X,
+        y,
+        (nonnegative_vector("strength", strength),),
+        fit_intercept,
+        weighting,
     )
 
 
@@ -63,7 +69,9 @@ def constrained_ridge(
         moments = moments_of(data, data.is_tall)
         return _constrained(data.without_rows(), moments, spectrum_of(data, moments, 0.0), budget)
 
-    return solved(solve, X, y, (limit_vector("budget", budget),), fit_intercept, weighting)
+    return solved(
+        solve, ridge_footprint, X, y, (limit_vector("budget", budget),), fit_intercept, weighting
+    )
 
 
 def ridge_budget(
@@ -82,7 +90,13 @@ def ridge_budget(
         return spent.reshape(strength.shape)
 
     return solved(
-        solve, X, y, (nonnegative_vector("strength", strength),), fit_intercept, weighting
+        solve,
+        ridge_footprint,
+        X,
+        y,
+        (nonnegative_vector("strength", strength),),
+        fit_intercept,
+        weighting,
     )
 
 
@@ -99,7 +113,7 @@ def degrees_of_freedom(
         return kept_fractions(fixed_spectrum(data, "degrees_of_freedom")[1], strength)
 
     numbers = (nonnegative_vector("strength", strength),)
-    return solved(solve, X, NO_TARGETS, numbers, fit_intercept, weighting)
+    return solved(solve, _degrees_footprint, X, NO_TARGETS, numbers, fit_intercept, weighting)
 
 
 def strength_for_degrees(
@@ -119,8 +133,23 @@ def strength_for_degrees(
         return _strength_for_degrees(spectrum, degrees)
 
     return solved(
-        solve, X, NO_TARGETS, (nonnegative_vector("degrees", degrees),), fit_intercept, weighting
+        solve,
+        _degrees_footprint,
+        X,
+        NO_TARGETS,
+        (nonnegative_vector("degrees", degrees),),
+        fit_intercept,
+        weighting,
     )
+
+
+def ridge_footprint(data: Data, strength: Any) -> int:
+    """How many numbers a path holds at once: the factorization, and two copies of the result."""
+    return spectrum_footprint(data) + 2 * fit_count(strength) * data.X.shape[1] * data.y.shape[1]
+
+
+def _degrees_footprint(data: Data, _: Any) -> int:
+    return spectrum_footprint(data)
 
 
 def fixed_spectrum(data: Data, name: str, with_left: bool = False) -> tuple[Moments, Spectrum]:

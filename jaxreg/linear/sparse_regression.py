@@ -13,9 +13,9 @@ from jaxreg._core.branching import either
 from jaxreg._core.display import is_traced
 from jaxreg._core.types import Number
 from jaxreg.linear.curvature import solve_among
-from jaxreg.linear.data import Data, Weighting, solved
+from jaxreg.linear.data import GRID_POINTS, Data, Weighting, fit_count, solved
 from jaxreg.linear.implicit import frozen
-from jaxreg.linear.moments import Moments, moments_of, smaller_form
+from jaxreg.linear.moments import Moments, moments_footprint, moments_of, smaller_form
 from jaxreg.linear.paths import differentiable, solve_path
 from jaxreg.linear.results import Fit, fields_of, require_converged, shaped_like
 from jaxreg.linear.spectrum import spectrum_of
@@ -25,7 +25,6 @@ ADVICE = (
     "the columns are too nearly dependent for so small a strength, or their squares overflow. "
     "Raise the strength, rescale or decorrelate the columns, use float64, or pass a larger tol"
 )
-GRID_POINTS = 100
 
 
 class Tolerance(NamedTuple):
@@ -71,7 +70,9 @@ def lasso(
     [[2.5 0.5]
      [1.  0. ]]
     """
-    fit = solved(_solve, X, y, checked_numbers(strength, 1, tol), fit_intercept, weighting)
+    fit = solved(
+        _solve, lasso_footprint, X, y, checked_numbers(strength, 1, tol), fit_intercept, weighting
+    )
     require_converged(fit.converged, fit.coef, ADVICE)
     return fit
 
@@ -91,7 +92,15 @@ def elastic_net(
     >>> print(jaxreg.linear.elastic_net([[-1], [1]], [0, 4], 2, 0.5).coef.round(6))
     [0.5]
     """
-    fit = solved(_solve, X, y, checked_numbers(strength, l1_ratio, tol), fit_intercept, weighting)
+    fit = solved(
+        _solve,
+        lasso_footprint,
+        X,
+        y,
+        checked_numbers(strength, l1_ratio, tol),
+        fit_intercept,
+        weighting,
+    )
     require_converged(fit.converged, fit.coef, ADVICE)
     return fit
 
@@ -119,7 +128,16 @@ def strength_grid(
         return grid_of(data, moments_of(data, False), l1_ratio, count, depth)
 
     depth = None if depth is None else above("depth", fraction("depth", depth), 0)
-    return solved(solve, X, y, (fraction("l1_ratio", l1_ratio), depth), fit_intercept, weighting)
+    numbers = fraction("l1_ratio", l1_ratio), depth
+    return solved(
+        solve,
+        lambda data, *_: moments_footprint(data, False),
+        X,
+        y,
+        numbers,
+        fit_intercept,
+        weighting,
+    )
 
 
 def checked_tol(tol: Number | None) -> Any:
@@ -135,6 +153,14 @@ def prefers_gram(data: Data, fits: int) -> bool:
     """A fit passes over X some thirty times, which XᵀX does once for every few features."""
     rows, features = data.X.shape
     return features <= max(rows, 64) and features <= 512 + 64 * fits * data.y.shape[1]
+
+
+def lasso_footprint(data: Data, strength: Any, *_: Any) -> int:
+    """How many numbers a path holds at once: the moments, copies for its loop, and its results."""
+    fits, features = fit_count(strength), data.X.shape[1]
+    as_gram = prefers_gram(data, fits)
+    loop = features**2 if as_gram else 2 * data.X.size
+    return moments_footprint(data, as_gram) + loop + 3 * fits * features * data.y.shape[1]
 
 
 def grid_of(
@@ -185,8 +211,7 @@ def as_fit(
 
 
 def _solve(data: Data, strength: Any, l1_ratio: Any, tol: Any) -> Fit:
-    fits = GRID_POINTS if strength is None else strength.size
-    moments = moments_of(data, prefers_gram(data, fits))
+    moments = moments_of(data, prefers_gram(data, fit_count(strength)))
     strength = grid_of(data, moments, l1_ratio) if strength is None else strength
     return sparse_fit(data, moments, strength, l1_ratio, tol)
 

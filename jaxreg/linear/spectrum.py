@@ -14,7 +14,7 @@ from jaxreg._core.display import is_traced
 from jaxreg.linear.curvature import Curvature, Gram
 from jaxreg.linear.data import Data
 from jaxreg.linear.implicit import frozen
-from jaxreg.linear.moments import Moments, centred
+from jaxreg.linear.moments import Moments, centred, moments_footprint
 from jaxreg.linear.refinement import precise_pull
 
 # Below this many multiplications the stable route costs less than a second compilation.
@@ -60,11 +60,18 @@ class Spectrum(NamedTuple):
         return self.combine(self.shrunk(strength)) * self.units
 
 
+def spectrum_footprint(data: Data) -> int:
+    """How many numbers the moments and their eigenvectors hold at once."""
+    return moments_footprint(data, data.is_tall) + 3 * min(data.X.shape) ** 2
+
+
 def spectrum_of(data: Data, moments: Moments, strength: Any, with_left: bool = False) -> Spectrum:
     """Accurate down to the least `strength`. It carries no derivatives."""
     data, moments, strength = frozen((data, moments, strength))
 
     def stable() -> Spectrum:
+        if not is_traced((data, moments, strength)):  # If traced, this route may never be taken.
+            data.require_memory(5 * data.X.size + 3 * min(data.X.shape) ** 2)
         found = _by_qr(data, moments, with_left)
         if not is_traced(found) and np.isnan(found.units).any():
             raise ValueError(

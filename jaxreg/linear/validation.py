@@ -8,23 +8,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg._core.branching import either
 from jaxreg._core.display import is_traced, show, table
 from jaxreg._core.dtypes import root
 from jaxreg._core.tables import require_one_order
 from jaxreg._core.types import Key, Number, PyTree
 from jaxreg.linear.data import Data, Weighting, solved
-from jaxreg.linear.moments import Moments, merged, moments_of
+from jaxreg.linear.moments import Moments, merged, moments_of, without
 from jaxreg.linear.results import Fit, require_converged
 from jaxreg.linear.selection import Validated
 from jaxreg.linear.sparse_regression import (
     ADVICE,
-    GRID_POINTS,
     checked_numbers,
+    fit_count,
     grid_of,
+    lasso_footprint,
     prefers_gram,
     sparse_fit,
 )
-from jaxreg.training.folds import fold_numbers
+from jaxreg.training.folds import Splits, fold_numbers
 
 # Beyond these, keeping XᵀX for each fold costs more than it saves.
 _MOST_PARTS, _MOST_ENTRIES = 32, 2**27
@@ -81,63 +83,92 @@ def lasso_cv(
     require_one_order((X, y, folds, weighting.get("sample_weight")), ["index"])
 
     def solve(data: Data, strength: Any, l1_ratio: Any, tol: Any) -> CrossValidation:
-        labels = fold_numbers(folds, len(data.X), key)
-        held = [np.flatnonzero(labels == fold) for fold in range(labels.max() + 1)]
-        if is_traced((data, strength, l1_ratio, tol)):
-            data = jax.tree.map(jnp.asarray, data)
-        weights = data.shares
-        shares = _like(weights).stack([weights[rows].sum() for rows in held])
+        labels, traced = (
+            fold_numbers(folds, len(data.X), key),
+            is_traced((data, strength, l1_ratio, tol)),
+        )
+        splits, xp = Splits.of(labels), jnp if traced else np
+        data = jax.tree.map(jnp.asarray, data) if traced else data
+        weights = xp.asarray(data.shares)
+        shares = _shares(data, splits)
         if not is_traced(shares) and not shares.all():
             raise ValueError(f"sample_weight is 0 on all the rows of fold {np.argmin(shares)}")
-        as_gram = prefers_gram(data, GRID_POINTS if strength is None else strength.size)
-        parts = _parts(data, held) if as_gram else None
+        as_gram = prefers_gram(data, fit_count(strength))
+        parts = _parts(data, splits) if as_gram else None
         moments = moments_of(data, as_gram) if parts is None else merged(parts, shares)
         strength = grid_of(data, moments, l1_ratio) if strength is None else strength.reshape(-1)
-        longest = max(map(len, held))
-        padded = np.stack([np.resize(rows, longest) for rows in held])
+        order, longest = xp.asarray(splits.order), max(splits.sizes)
 
-        def score(number: Any, rows: Any, size: Any) -> tuple[jax.Array, jax.Array]:
-            kept = weights * (labels != number)
+        def score(number: Any, start: Any, size: Any) -> tuple[jax.Array, jax.Array]:
+            places = xp.arange(longest if traced else _padded(size, longest))
+            rows = order[start + xp.minimum(places, size - 1)]
+            counts, kept = weights[rows] * (places < size), weights * (labels != number)
             train = dataclasses.replace(data, weights=kept / kept.sum())
-            if parts is None:
-                own = moments_of(train, as_gram)
-            else:
-                others = shares * (np.arange(len(held)) != number)
+            held = dataclasses.replace(
+                data, X=data.X[rows], y=data.y[rows], weights=counts / counts.sum()
+            )
+            if parts is not None:
+                others = shares * (np.arange(len(splits)) != number)
                 own = merged(parts, others / others.sum())
+            elif as_gram:
+                rest, has_cancelled = without(moments, moments_of(held, True), counts.sum())
+                own = either(has_cancelled, lambda: moments_of(train, True), lambda: rest)
+            else:
+                own = moments_of(train, False)
             fit = sparse_fit(train, own, strength, l1_ratio, tol)
-            counts = _like(rows).asarray(weights)[rows] * (np.arange(longest) < size)
-            return _error(fit, data.X[rows], data.y[rows], counts), fit.converged
+            return _error(fit, held.X, held.y, held.weights), fit.converged
 
-        items = (np.arange(len(held)), padded, np.array(list(map(len, held))))
-        scores = _in_turn(score, items, is_traced((data, strength, l1_ratio, tol)))
+        items = np.arange(len(splits)), np.array(splits.bounds[:-1]), np.array(splits.sizes)
+        scores = _in_turn(score, items, traced)
         return _summed_up(sparse_fit(data, moments, strength, l1_ratio, tol), shares, *scores)
 
-    result = solved(solve, X, y, checked_numbers(strength, l1_ratio, tol), fit_intercept, weighting)
+    result = solved(
+        solve, _footprint, X, y, checked_numbers(strength, l1_ratio, tol), fit_intercept, weighting
+    )
     require_converged(result.converged, result.error, ADVICE)
     return result
 
 
-def _parts(data: Data, held: list[np.ndarray]) -> Moments | None:
+def _footprint(data: Data, strength: Any, *_: Any) -> int:
+    """A fold's path is held beside the moments of all the rows and of its own."""
+    return lasso_footprint(data, strength) + 2 * min(data.X.shape) * data.X.shape[1]
+
+
+def _shares(data: Data, splits: Splits) -> Any:
+    """Each fold's share of the loss."""
+    if data.weights is None:
+        return np.array(splits.sizes, data.y.dtype) / splits.examples
+    if not is_traced(data.weights):
+        return np.add.reduceat(np.asarray(data.weights)[splits.order], splits.bounds[:-1])
+    return jnp.stack([data.weights[splits.held(i)].sum() for i in range(len(splits))])
+
+
+def _padded(size: int, longest: int) -> int:
+    """One of a few lengths, since each is compiled, that is less than eight times `size`."""
+    while longest // 8 >= size:
+        longest //= 8
+    return longest
+
+
+def _parts(data: Data, splits: Splits) -> Moments | None:
     """The stacked moments of the held-out sets, from which those of any fold add up."""
-    if len(held) > _MOST_PARTS or len(held) * data.X.shape[1] ** 2 > _MOST_ENTRIES:
+    if len(splits) > _MOST_PARTS or len(splits) * data.X.shape[1] ** 2 > _MOST_ENTRIES:
         return None
+    data.require_memory(2 * len(splits) * data.X.shape[1] ** 2)
 
     def part(rows: np.ndarray) -> Moments:
         weights = None if data.weights is None else data.weights[rows] / data.weights[rows].sum()
         own = dataclasses.replace(data, X=data.X[rows], y=data.y[rows], weights=weights)
         return moments_of(own, True)
 
-    return _stacked(list(map(part, held)))
+    return _stacked([part(splits.held(number)) for number in range(len(splits))])
 
 
 def _in_turn(function: Callable[..., PyTree], items: tuple[Any, ...], traced: bool) -> PyTree:
     if traced:
         return jax.lax.map(lambda item: function(*item), items)
-    return _stacked(list(map(function, *items)))
-
-
-def _like(array: Any) -> Any:
-    return jnp if isinstance(array, jax.Array) else np
+    # On the host, since the time to compile a stack grows with its length.
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *map(function, *items))
 
 
 @jax.jit
@@ -148,7 +179,7 @@ def _stacked(trees: list[PyTree]) -> PyTree:
 @jax.jit
 def _error(fit: Fit, X: jax.Array, y: jax.Array, weights: jax.Array) -> jax.Array:
     losses = jnp.mean(jnp.square(fit.predict(X).reshape(-1, *y.shape) - y), 2)
-    return losses @ weights / weights.sum()
+    return losses @ weights
 
 
 @jax.jit
