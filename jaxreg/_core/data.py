@@ -119,6 +119,11 @@ def squeezed_shape(array: Any) -> list[int]:
     return [size for size in np.shape(array) if size != 1]
 
 
+def by_row(column: Any, like: Any) -> Any:
+    """An entry for each row, shaped to broadcast against the batched array `like`."""
+    return column.reshape(-1, *[1] * (like.ndim - 1))
+
+
 def join_rows(arrays: Sequence[jax.Array], rows: int) -> jax.Array:
     """Batched arrays side by side, as one (rows, width) matrix of at least float32."""
     dtype = np.result_type(*map(wide_dtype, arrays))

@@ -97,7 +97,8 @@ def _measure(
     plan: Plan,
 ) -> LabelReport:
     logits, labels = jax.tree.map(replicated, (logits, labels))
-    surprises, allowed = -jax.nn.log_softmax(widen(logits)), is_allowed(logits)
+    surprises = -jax.nn.log_softmax(widen(logits))
+    allowed = is_allowed(logits, widen(logits.max(-1, keepdims=True)))
     smoothing = cast_like(smoothing, surprises)
     weights = jnp.ones(logits.shape[-1]) if class_weights is None else class_weights
 

@@ -8,10 +8,12 @@ import numpy as np
 
 from jaxreg._core.data import as_array
 from jaxreg._core.display import is_traced
-from jaxreg._core.dtypes import is_float
+from jaxreg._core.dtypes import cast_like, is_float, widen
 
 type Spread = Literal["all", "others"]
 _SKIPPING = "to skip a label, pass ignore_index="
+# Down here float32 goes in steps of 8, so such a logit is a mask and not a score.
+_FINITE_MASK = -1e8
 
 
 class Labels(NamedTuple):
@@ -42,7 +44,9 @@ class Labels(NamedTuple):
         return cls(xp.where(is_class, whole, 0).astype(np.int32), is_ignored, is_bad)
 
 
-def as_probabilities(labels: Any, classes: int, dtype: Any = float) -> jax.Array:
+def as_probabilities(
+    labels: Any, classes: int, dtype: Any = float, advice: str = _SKIPPING
+) -> jax.Array:
     """A batch of class numbers, perhaps in a column, or of probabilities already."""
     labels = as_array(labels, "labels")
     if labels.ndim > 1 and labels.shape[-1] == classes:
@@ -53,10 +57,7 @@ def as_probabilities(labels: Any, classes: int, dtype: Any = float) -> jax.Array
             )
         return labels
     index, _, is_bad = Labels.of(
-        labels[:, 0] if labels.shape[1:] == (1,) else labels,
-        classes,
-        None,
-        "drop its row, or give probabilities",
+        labels[:, 0] if labels.shape[1:] == (1,) else labels, classes, None, advice
     )
     return jnp.where(is_bad[..., None], jnp.nan, jax.nn.one_hot(index, classes, dtype=dtype))
 
@@ -67,6 +68,16 @@ def spreads_over_others(spread: str) -> bool:
     return spread == "others"
 
 
-def is_allowed(logits: jax.Array) -> jax.Array:
-    """False for classes that are masked out, by -inf or by the dtype's most negative number."""
+def is_possible(logits: jax.Array) -> jax.Array:
+    """False for logits of -inf, or of the dtype's most negative number, which stands for it."""
     return ~(logits <= jnp.finfo(logits.dtype).min)
+
+
+def is_allowed(logits: jax.Array, top: jax.Array) -> jax.Array:
+    """False for classes that are masked out, also by a finite number such as -1e9.
+
+    `top` is a column with each row's largest logit. A row that is all at -1e9 masks nothing.
+    """
+    least = float(jnp.finfo(logits.dtype).min)
+    floor = jnp.where(top > _FINITE_MASK, max(_FINITE_MASK, least), least)
+    return ~(widen(logits) <= cast_like(floor, top))

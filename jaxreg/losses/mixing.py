@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg._core.arguments import count, nonnegative
-from jaxreg._core.data import as_pair
+from jaxreg._core.data import as_pair, by_row
 from jaxreg._core.dtypes import cast_like, is_float, root, wide_dtype, widen
 from jaxreg._core.keys import as_key, salted
 from jaxreg._core.sharding import take_rows
@@ -41,7 +41,9 @@ def mixup(
     alpha = nonnegative("alpha", alpha)
     if classes is not None:
         dtype = np.result_type(*map(wide_dtype, jax.tree.leaves(inputs)))
-        targets = as_probabilities(targets, count("classes", classes, 2), dtype)
+        targets = as_probabilities(
+            targets, count("classes", classes, 2), dtype, "drop its row, or give probabilities"
+        )
     if not all(map(is_float, jax.tree.leaves(inputs))):
         raise ValueError(
             "mixup needs floating-point inputs: convert measurements and pixels to floats, "
@@ -66,7 +68,7 @@ def _mixed(key: jax.Array, batch: PyTree, alpha: Number, per_example: bool) -> P
 
     def mix(x: jax.Array) -> jax.Array:
         wide = widen(x)
-        own = cast_like(share, wide).reshape(-1, *[1] * (x.ndim - 1))
+        own = by_row(cast_like(share, wide), x)
         return cast_like(own * wide + (1 - own) * take_rows(wide, partners), x)
 
     return jax.tree.map(mix, batch)

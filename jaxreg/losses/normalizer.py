@@ -36,7 +36,7 @@ def summarize_rows(logits: jax.Array, weights: jax.Array, is_ignored: jax.Array)
 def _summarize_rows_jvp(primals: Any, tangents: Any) -> tuple[Rows, Rows]:
     (logits, weights, is_ignored), (change, weight_change, _) = primals, tangents
     found = summarize_rows(*primals)
-    counts = is_allowed(logits) & ~is_ignored
+    counts = is_allowed(logits, found.top) & ~is_ignored
     depths = jnp.where(counts, widen(logits) - found.top, 0)
 
     def total(terms: jax.Array) -> jax.Array:
@@ -65,8 +65,8 @@ def _selected(x: jax.Array, index: jax.Array) -> jax.Array:
 
 
 def _summary(weights: jax.Array, logits: jax.Array, add_up: Any) -> Rows:
-    top, counts = widen(logits.max(-1, keepdims=True)), is_allowed(logits)
-    depths = widen(logits) - top
+    top = widen(logits.max(-1, keepdims=True))
+    depths, counts = widen(logits) - top, is_allowed(logits, top)
     terms = [jnp.exp(depths), jnp.where(counts, weights * depths, 0), cast_like(counts, top)]
     if weights.size > 1:
         terms.append(jnp.where(counts, weights, 0))

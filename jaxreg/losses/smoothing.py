@@ -13,7 +13,7 @@ from jaxreg._core.dtypes import cast_like, is_float, wide_dtype, widen
 from jaxreg._core.sharding import explicit_sharding
 from jaxreg._core.tables import in_order_of
 from jaxreg._core.types import Number
-from jaxreg.losses.labels import Labels, Spread, is_allowed, spreads_over_others
+from jaxreg.losses.labels import Labels, Spread, is_possible, spreads_over_others
 from jaxreg.losses.normalizer import at_labels, summarize_rows
 
 _SUM_TOLERANCE = 0.02  # Probabilities may have been rounded to 16 bits.
@@ -32,7 +32,8 @@ def smoothed_cross_entropy(
     """The mean cross-entropy against `(1 - smoothing)·label + smoothing·uniform`, as in PyTorch.
 
     Args:
-        logits: Scores with the classes on the last axis. Those at `-inf` get no smoothing.
+        logits: Scores with the classes on the last axis. Those masked out by `-inf`, or by -1e8 or
+            less, get no smoothing.
         labels: Class numbers, shaped like `logits` less its last axis, or probabilities shaped
             like `logits`.
         smoothing: The share of each label that is spread out.
@@ -130,7 +131,7 @@ def cross_entropy(
         shares, scores = jnp.where(is_ignored, 0, own), at_labels(logits, index)
     else:
         shares, scores = weights * cast_like(targets, weights), logits
-    counts = is_allowed(scores) & ~is_ignored
+    counts = is_possible(scores) & ~is_ignored
     surprise = rows.log_total - jnp.where(counts, widen(scores) - rows.top, 0)
     losses = on_label * jnp.sum(shares * surprise, -1, keepdims=True)
     losses += jnp.where(is_ignored, 0, on_each) * (rows.weight * rows.log_total - rows.depth)

@@ -151,3 +151,23 @@ def test_bad_arguments(options, message):
         jaxreg.smoothed_cross_entropy(
             **{"logits": LOGITS, "labels": [0, 1, 2], "smoothing": 0.1, **options}
         )
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("dtype", "mask"), [(jnp.bfloat16, -1e9), (float, -1e30), (float, -1e9)])
+def test_a_finite_mask_gets_no_smoothing(dtype, mask):
+    scores, labels = normal(4, 3).astype(dtype), np.arange(4) % 3
+
+    def masked(scores):
+        logits = jnp.pad(scores, ((0, 0), (0, 2)), constant_values=mask)
+        return jaxreg.smoothed_cross_entropy(logits, labels, 0.1)
+
+    def without_those_classes(scores):
+        targets = optax.smooth_labels(np.eye(3)[labels], 0.1)
+        return optax.softmax_cross_entropy(scores.astype(float), targets).mean()
+
+    found, expected = (
+        jax.jit(jax.value_and_grad(f))(scores) for f in (masked, without_those_classes)
+    )
+    assert_close(found, expected, 4 * float(jnp.finfo(scores.dtype).eps))
+    assert_close(jaxreg.smoothed_cross_entropy(jnp.full(3, mask, dtype), 0, 0.1), np.log(3))
