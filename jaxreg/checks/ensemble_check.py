@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg._backend.memory import require_memory
 from jaxreg._core.arguments import count, nonnegative
 from jaxreg._core.chunks import map_in_chunks
 from jaxreg._core.data import as_pair, join_rows
@@ -18,7 +19,7 @@ from jaxreg.checks.monte_carlo import Plan
 from jaxreg.checks.problem import precisely
 from jaxreg.checks.report import Report, static
 from jaxreg.training.bootstrap import Ensemble
-from jaxreg.training.ensembles import Members, mean_square, stacked_params
+from jaxreg.training.ensembles import Members, mean_square, require_labels, stacked_params
 
 
 class EnsembleReport(Report):
@@ -57,6 +58,7 @@ def ensemble(
     *,
     key: Key,
     logits: bool = False,
+    ignore_index: int | None = None,
     combine: Callable[..., jax.Array] = jnp.mean,
     samples: int = 1024,
     max_samples: int | None = None,
@@ -70,6 +72,7 @@ def ensemble(
         members: A result of `bagging`, or parameters that are stacked on axis 0.
         size: k, or a list of them; by default half the members. It cannot be traced.
         logits: Combine and score probabilities, as `jaxreg.ensemble_errors` does.
+        ignore_index: Leave out the targets that equal it; by default, class labels of -100.
         combine: `combine(predictions, axis=0)`, such as `jnp.median`. For the mean the formula
             is exact.
 
@@ -79,17 +82,22 @@ def ensemble(
     """
     params = stacked_params(members, fewest=2)
     is_list = isinstance(size, list | tuple | range) or np.ndim(size) > 0
-    reports = _measure(
+    (inputs, targets), _ = as_pair((inputs, targets), "the data")
+    reports, types = _measure(
         apply_fn,
         combine,
         params,
-        *as_pair((inputs, targets), "the data")[0],
+        inputs,
+        targets,
         [None if k is None else count("size", k) for k in (size if is_list else [size])],
         logits,
+        ignore_index,
         nonnegative("tolerance", tolerance),
         stream(key, "ensemble check"),
         Plan.of(samples, max_samples),
     )
+    if logits:
+        require_labels(types, targets, ignore_index)
     return reports if is_list else reports[0]
 
 
@@ -102,11 +110,20 @@ def _measure(
     targets: PyTree,
     sizes: list[int | None],
     logits: bool,
+    ignore_index: int | None,
     tolerance: Number,
     source: Stream,
     plan: Plan,
-) -> EnsembleReport:
-    members = Members(apply_fn, widened(params), widened(inputs), logits)
+) -> tuple[EnsembleReport, PyTree]:
+    members = Members(apply_fn, widened(params), widened(inputs), logits, ignore_index)
+    types = jax.eval_shape(members.outputs, jnp.int32(0))
+    # All the predictions, and a copy of those that one draw combines.
+    held = members.number + max(min(size or members.number // 2, members.number) for size in sizes)
+    require_memory(
+        held * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(types)),
+        f"checking an ensemble of {members.number:,} members on {members.rows:,} rows",
+        "Use fewer rows",
+    )
     moments = members.error_moments(targets)
     stack = map_in_chunks(jax.vmap(members.predictions), jnp.arange(members.number), members.lanes)
     first = join_rows([x[0] for x in jax.tree.leaves(stack)], members.rows)
@@ -139,4 +156,4 @@ def _measure(
         return plan.mean(draw, source, conclude)
 
     reports = [check(size or members.number // 2) for size in sizes]
-    return jax.tree.map(lambda *each: jnp.stack(each), *reports)
+    return jax.tree.map(lambda *each: jnp.stack(each), *reports), types

@@ -21,6 +21,7 @@ from jaxreg.checks.monte_carlo import typical_size
 from jaxreg.checks.objective import objective
 from jaxreg.jacobian.losses import Loss, example_losses
 from jaxreg.jacobian.quantities import Quantity
+from jaxreg.losses.ignoring import over_labelled_rows
 from jaxreg.noise.draws import Arrays, paths_of, standard_normal
 
 
@@ -68,17 +69,18 @@ class Terms(NamedTuple):
 
 
 class Problem:
-    """Its floats are at least float32."""
+    """Its floats are at least float32, and its mean loss leaves out rows with ignored labels."""
 
     def __init__(
         self, apply_fn: ApplyFn, loss: Loss | None, params: PyTree, inputs: PyTree, targets: PyTree
     ) -> None:
         self.params, self.inputs, self.targets = widened((params, inputs, targets))
         program = trace(lambda: Packed.of(apply_fn(self.params, self.inputs)))[0]
-        self.apply_fn, self.loss = with_plain_attention(apply_fn, program), loss
+        self.apply_fn = with_plain_attention(apply_fn, program)
+        self.loss = None if loss is None else over_labelled_rows(loss)
         self.rows = example_count(inputs, "inputs")
         self.task = objective(
-            loss, self.apply_fn(self.params, self.inputs), self.targets, self.rows
+            self.loss, self.apply_fn(self.params, self.inputs), self.targets, self.rows
         )
 
     @classmethod

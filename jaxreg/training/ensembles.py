@@ -1,20 +1,23 @@
 """Using an ensemble: its prediction, its out-of-bag score and its members' errors."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxreg._core.arguments import checked, taint
 from jaxreg._core.chunks import lanes_for
 from jaxreg._core.compiled import Packed, compiled
-from jaxreg._core.data import as_arrays, as_pair, example_count
+from jaxreg._core.data import as_arrays, as_pair, by_row, example_count, join_rows
 from jaxreg._core.display import show
 from jaxreg._core.dtypes import cast_like
 from jaxreg._core.moments import moments
 from jaxreg._core.types import ApplyFn, Number, PyTree
 from jaxreg.jacobian.losses import Loss, errors, example_losses
+from jaxreg.losses.ignoring import inflation, is_ignored, over_labelled_rows
 from jaxreg.losses.labels import as_probabilities
 from jaxreg.noise.averaging import Prediction, as_averaged, average, is_binary, require_floats
 from jaxreg.training.bootstrap import Ensemble
@@ -27,7 +30,7 @@ class OutOfBag:
     """Each training row, predicted by the members that never saw it.
 
     Attributes:
-        score: The mean of the metric over the covered rows; NaN if there are none.
+        score: The mean of the metric over the covered rows with a label; NaN if there are none.
         predictions: The members' mean prediction; NaN for a row that is not covered.
         voters: How many members left each row out.
     """
@@ -88,12 +91,14 @@ def out_of_bag(
     *,
     metric: Loss | None = None,
     logits: bool = False,
+    ignore_index: int | None = None,
 ) -> OutOfBag:
     """Score a bagged ensemble on its own training data, each row by the members that left it out.
 
     `metric(predictions, targets)` gives a value for each example, and is the squared error by
     default. With `logits=True` the predictions are mean probabilities, and the default is the
-    accuracy.
+    accuracy. Targets that equal `ignore_index` are left out of the score; by default, class labels
+    of -100 are.
     """
     if not isinstance(ensemble, Ensemble):
         raise ValueError("out_of_bag needs the result of jaxreg.bagging, which knows the samples")
@@ -103,10 +108,11 @@ def out_of_bag(
             f"out_of_bag needs the {ensemble.counts.shape[-1]} rows that the ensemble was trained "
             f"on, in their order; got {rows}"
         )
-    metric = _accuracy if metric is None and logits else metric
-    found = _out_of_bag(apply_fn, ensemble.params, ensemble.counts, inputs, targets, metric, logits)
-    if metric is _accuracy:
-        _like(found.predictions, targets)  # Only out here can a bad label raise.
+    found = _out_of_bag(
+        apply_fn, ensemble.params, ensemble.counts, inputs, targets, metric, logits, ignore_index
+    )
+    if metric is None and logits:
+        require_labels(found.predictions, targets, ignore_index)
     return found
 
 
@@ -117,18 +123,22 @@ def ensemble_errors(
     targets: PyTree,
     *,
     logits: bool = False,
+    ignore_index: int | None = None,
 ) -> EnsembleErrors:
     """The variance and covariance of the members' errors, which say what averaging can gain.
 
     With `logits=True` the errors are those of the probabilities, and targets may be class numbers.
+    `ignore_index` is as in `out_of_bag`.
 
     >>> print(jaxreg.ensemble_errors(lambda w, x: w * x, [1.0, 3.0], [1.0], [0.0]))
     EnsembleErrors(variance=5, covariance=3)
     """
     (inputs, targets), _ = as_pair((inputs, targets), "the data")
-    found, types = _errors(apply_fn, stacked_params(ensemble, fewest=2), inputs, targets, logits)
+    found, types = _errors(
+        apply_fn, stacked_params(ensemble, fewest=2), inputs, targets, logits, ignore_index
+    )
     if logits:
-        jax.tree.map(_like, types, targets)  # Only out here can a bad label raise.
+        require_labels(types, targets, ignore_index)
     return found
 
 
@@ -143,23 +153,41 @@ def stacked_params(ensemble: Ensemble | PyTree, fewest: int = 1) -> PyTree:
 class Members:
     """The members on a batch, by number. Their predictions are what an ensemble averages."""
 
-    def __init__(self, apply_fn: ApplyFn, params: PyTree, inputs: PyTree, logits: bool) -> None:
+    def __init__(
+        self,
+        apply_fn: ApplyFn,
+        params: PyTree,
+        inputs: PyTree,
+        logits: bool,
+        ignore_index: int | None = None,
+    ) -> None:
         stack = Packed.of(params)
 
         def outputs(number: jax.Array) -> PyTree:
             own = stack.unpack([jnp.asarray(x)[number] for x in stack.arrays])
             return require_floats(apply_fn(own, inputs))
 
-        self.outputs, self.logits = jax.jit(outputs), logits
+        self.outputs, self.logits, self.ignore_index = jax.jit(outputs), logits, ignore_index
         self.rows, self.number = example_count(inputs, "inputs"), len(stack.arrays[0])
         self.lanes = lanes_for(lambda: self.outputs(jnp.int32(0)))
 
     def predictions(self, number: jax.Array) -> PyTree:
         return as_averaged(self.outputs(number), self.logits)
 
-    def errors(self, predictions: PyTree, targets: PyTree) -> jax.Array:
-        wanted = jax.tree.map(_like, predictions, targets) if self.logits else targets
-        return errors(predictions, wanted, self.rows)
+    def errors(self, predictions: PyTree, targets: PyTree, among: Any = True) -> jax.Array:
+        """ŷ - y, scaled so that its `mean_square` is over the rows `among` that have a label."""
+        like = functools.partial(_like, ignore_index=self.ignore_index)
+        wanted = jax.tree.map(like, predictions, targets) if self.logits else targets
+        found = errors(predictions, wanted, self.rows)
+        counts = jnp.broadcast_to(among, self.rows)[:, None]
+        if self.logits or self.ignore_index is not None:
+            pairs = zip(jax.tree.leaves(predictions), jax.tree.leaves(targets), strict=True)
+            counts &= join_rows([self._skipped(*pair) for pair in pairs], self.rows) == 0
+        return jnp.where(counts, found, 0) * jnp.sqrt(inflation(counts.any(1), found))
+
+    def _skipped(self, predictions: jax.Array, targets: jax.Array) -> jax.Array:
+        """For each entry of the predictions, whether its label is ignored."""
+        return jnp.repeat(is_ignored(targets, self.ignore_index), predictions.size // targets.size)
 
     def error_moments(self, targets: PyTree) -> EnsembleErrors:
         def errors_of(number: jax.Array) -> jax.Array:
@@ -184,9 +212,14 @@ def _predict(apply_fn: ApplyFn, params: PyTree, inputs: PyTree, logits: bool) ->
 
 @compiled
 def _errors(
-    apply_fn: ApplyFn, params: PyTree, inputs: PyTree, targets: PyTree, logits: bool
+    apply_fn: ApplyFn,
+    params: PyTree,
+    inputs: PyTree,
+    targets: PyTree,
+    logits: bool,
+    ignore_index: int | None,
 ) -> tuple[EnsembleErrors, PyTree]:
-    members = Members(apply_fn, params, inputs, logits)
+    members = Members(apply_fn, params, inputs, logits, ignore_index)
     return members.error_moments(targets), jax.eval_shape(members.outputs, jnp.int32(0))
 
 
@@ -199,11 +232,10 @@ def _out_of_bag(
     targets: PyTree,
     metric: Loss | None,
     logits: bool,
+    ignore_index: int | None,
 ) -> OutOfBag:
-    members, voters = Members(apply_fn, params, inputs, logits), jnp.sum(counts == 0, 0)
-
-    def by_row(column: jax.Array, x: jax.Array) -> jax.Array:
-        return column.reshape(-1, *[1] * (x.ndim - 1))
+    members = Members(apply_fn, params, inputs, logits, ignore_index)
+    voters = jnp.sum(counts == 0, 0)
 
     def vote(number: jax.Array) -> PyTree:
         predicted = members.predictions(number)
@@ -213,27 +245,47 @@ def _out_of_bag(
         return x * members.number / cast_like(by_row(jnp.maximum(voters, 1), x), x)
 
     means = jax.tree.map(mean, moments(vote, members.number, members.lanes).mean)
-    values, covered = example_losses(metric, means, targets, members.rows), voters > 0
+    covered = voters > 0
+    if metric is not None:
+        labelled = over_labelled_rows(metric, ignore_index, are_labels=logits, among=covered)
+        score = example_losses(labelled, means, targets, members.rows).mean()
+    elif logits:
+        score = _accuracy(means, targets, covered, ignore_index)
+    else:
+        score = mean_square(members.errors(means, targets, covered))
     # The class with the highest probability would hide a member that diverged.
-    is_broken = any_of(jnp.isnan, means)
-    score = jnp.where(is_broken, jnp.nan, values.mean(where=covered))
+    score = jnp.where(any_of(jnp.isnan, means), jnp.nan, score)
     flagged = jax.tree.map(lambda x: jnp.where(by_row(covered, x), x, jnp.nan), means)
     return OutOfBag(score, flagged, voters)
 
 
-def _like(probabilities: Any, targets: Any) -> jax.Array:
-    """Targets as probabilities."""
+def require_labels(outputs: PyTree, targets: PyTree, ignore_index: int | None) -> None:
+    """Raise for a bad label, which inside a compiled function could only give NaN."""
+    jax.tree.map(lambda x, y: _like(x, y, ignore_index), outputs, targets)
+
+
+def _like(probabilities: Any, targets: Any, ignore_index: int | None) -> jax.Array:
+    """Targets as probabilities, with class 0 in place of an ignored label."""
+    if not is_binary(probabilities) and targets.shape == probabilities.shape:
+        if ignore_index is not None:
+            raise ValueError("ignore_index needs class numbers, but targets are shaped like logits")
+        return targets
+    xp = jnp if isinstance(targets, jax.Array) else np
+    labels = xp.where(is_ignored(targets, ignore_index), xp.zeros_like(targets), targets)
     if is_binary(probabilities):
-        return checked("binary labels", targets, "in [0, 1]", lambda x: (x >= 0) & (x <= 1))
-    is_soft = targets.shape == probabilities.shape
-    return targets if is_soft else as_probabilities(targets, probabilities.shape[-1])
+        return checked("binary labels", labels, "in [0, 1]", lambda x: (x >= 0) & (x <= 1))
+    return as_probabilities(labels, probabilities.shape[-1])
 
 
-def _accuracy(probabilities: jax.Array, targets: jax.Array) -> jax.Array:
-    wanted = _like(probabilities, targets).reshape(probabilities.shape)
+def _accuracy(
+    probabilities: jax.Array, targets: jax.Array, covered: jax.Array, ignore_index: int | None
+) -> jax.Array:
+    """The share of correct predictions, among all the labels that count in the covered rows."""
+    wanted = _like(probabilities, targets, ignore_index).reshape(probabilities.shape)
     if is_binary(probabilities):
         hits = (probabilities > 0.5) == (wanted > 0.5)
     else:
         hits = probabilities.argmax(-1) == wanted.argmax(-1)
-    share = cast_like(hits, probabilities).reshape(len(hits), -1).mean(1)
+    skipped = is_ignored(targets, ignore_index).reshape(*hits.shape, -1).any(-1)
+    share = cast_like(hits, probabilities).mean(where=by_row(covered, hits) & ~skipped)
     return taint(share, cast_like(wanted.sum(), share))
