@@ -171,3 +171,16 @@ def test_a_finite_mask_gets_no_smoothing(dtype, mask):
     )
     assert_close(found, expected, 4 * float(jnp.finfo(scores.dtype).eps))
     assert_close(jaxreg.smoothed_cross_entropy(jnp.full(3, mask, dtype), 0, 0.1), np.log(3))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rows_may_be_permuted_or_repeated_in_place_of_class_weights(seed):
+    rng, loss = np.random.default_rng(seed), jaxreg.smoothed_cross_entropy
+    logits, labels = rng.normal(size=(12, 4)), rng.permutation(12) % 4
+    weights, order = rng.permutation(4), rng.permutation(12)
+    options = {"class_weights": weights, "ignore_index": seed}
+    assert_close(
+        loss(logits[order], labels[order], 0.2, **options), loss(logits, labels, 0.2, **options)
+    )
+    repeated = (x.repeat(weights[labels], 0) for x in (logits, labels))
+    assert_close(loss(logits, labels, 0, **options), loss(*repeated, 0, ignore_index=seed))

@@ -56,3 +56,12 @@ def test_leave_one_out_takes_memory_of_the_order_of_the_rows():
 def test_folds_pass_through_jit():
     folds = jaxreg.k_fold((ROWS, LABELS), 3, key=0)
     np.testing.assert_equal(jax.device_get(jax.jit(list)(folds)), list(folds))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_permuting_rows_with_their_labels_changes_no_fold(seed):
+    rng = np.random.default_rng(seed)
+    labels, order = rng.choice(list("dcba"), 103, p=[0.1, 0.4, 0.2, 0.3]), rng.permutation(103)
+    folds = jaxreg.k_fold((order, order), labels[order], key=None)
+    for label, (_, val) in zip("abcd", folds, strict=True):
+        assert sorted(val[0]) == ROWS[labels == label].tolist()
