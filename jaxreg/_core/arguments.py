@@ -96,9 +96,9 @@ def count(name: str, value: Any, minimum: int = 1) -> int:
 def whole(name: str, value: Any, minimum: int = 0) -> Any:
     """A count that may be traced, as an integer: float32 ends at 2²⁴. A bad traced one is -1."""
     if not isinstance(value, jax.core.Tracer):
-        if (number := count(name, value, minimum)) >= 2**31:
+        if (known := count(name, value, minimum)) >= 2**31:
             raise ValueError(f"{name} is {value}, which overflows the int32 that counts it")
-        return np.int64(number)
+        return np.int64(known)
     number = nonnegative(name, value)
     is_valid = (number >= minimum) & (number < 2.0**31) & (value == jnp.round(value))
     return jnp.where(is_valid, value.astype(jnp.int32), -1).reshape(())

@@ -97,8 +97,7 @@ def _measure(
     plan: Plan,
 ) -> LabelReport:
     logits, labels = jax.tree.map(replicated, (logits, labels))
-    surprises = -jax.nn.log_softmax(widen(logits))
-    allowed = is_allowed(logits, widen(logits.max(-1, keepdims=True)))
+    surprises, allowed = -jax.nn.log_softmax(widen(logits)), is_allowed(logits)
     smoothing = cast_like(smoothing, surprises)
     weights = jnp.ones(logits.shape[-1]) if class_weights is None else class_weights
 

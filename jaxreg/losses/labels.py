@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxreg._core.data import as_array
 from jaxreg._core.display import is_traced
-from jaxreg._core.dtypes import cast_like, is_float, widen
+from jaxreg._core.dtypes import is_float
 
 type Spread = Literal["all", "others"]
 _SKIPPING = "to skip a label, pass ignore_index="
@@ -73,11 +73,6 @@ def is_possible(logits: jax.Array) -> jax.Array:
     return ~(logits <= jnp.finfo(logits.dtype).min)
 
 
-def is_allowed(logits: jax.Array, top: jax.Array) -> jax.Array:
-    """False for classes that are masked out, also by a finite number such as -1e9.
-
-    `top` is a column with each row's largest logit. A row that is all at -1e9 masks nothing.
-    """
-    least = float(jnp.finfo(logits.dtype).min)
-    floor = jnp.where(top > _FINITE_MASK, max(_FINITE_MASK, least), least)
-    return ~(widen(logits) <= cast_like(floor, top))
+def is_allowed(logits: jax.Array) -> jax.Array:
+    """False for classes that are masked out, also by a finite number such as -1e9."""
+    return ~(logits <= max(_FINITE_MASK, float(jnp.finfo(logits.dtype).min)))

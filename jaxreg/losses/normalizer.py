@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxreg._backend.reductions import map_rows
 from jaxreg._core.dtypes import cast_like, widen
 from jaxreg._core.sharding import is_spread
-from jaxreg.losses.labels import is_allowed
+from jaxreg.losses.labels import is_allowed, is_possible
 
 
 class Rows(NamedTuple):
@@ -36,14 +36,14 @@ def summarize_rows(logits: jax.Array, weights: jax.Array, is_ignored: jax.Array)
 def _summarize_rows_jvp(primals: Any, tangents: Any) -> tuple[Rows, Rows]:
     (logits, weights, is_ignored), (change, weight_change, _) = primals, tangents
     found = summarize_rows(*primals)
-    counts = is_allowed(logits, found.top) & ~is_ignored
-    depths = jnp.where(counts, widen(logits) - found.top, 0)
+    counts, possible = is_allowed(logits) & ~is_ignored, is_possible(logits) & ~is_ignored
+    depths = jnp.where(possible, widen(logits) - found.top, 0)
 
-    def total(terms: jax.Array) -> jax.Array:
-        return jnp.where(counts, terms, 0).sum(-1, keepdims=True)
+    def total(terms: jax.Array, among: jax.Array = counts) -> jax.Array:
+        return jnp.where(among, terms, 0).sum(-1, keepdims=True)
 
     still = jnp.zeros_like(found.top)
-    log_total = total(jnp.exp(depths - found.log_total) * widen(change))
+    log_total = total(jnp.exp(depths - found.log_total) * widen(change), possible)
     depth = total(weights * widen(change) + depths * weight_change)
     return found, Rows(still, log_total, depth, total(weight_change), still)
 
@@ -65,8 +65,8 @@ def _selected(x: jax.Array, index: jax.Array) -> jax.Array:
 
 
 def _summary(weights: jax.Array, logits: jax.Array, add_up: Any) -> Rows:
-    top = widen(logits.max(-1, keepdims=True))
-    depths, counts = widen(logits) - top, is_allowed(logits, top)
+    top, counts = widen(logits.max(-1, keepdims=True)), is_allowed(logits)
+    depths = widen(logits) - top
     terms = [jnp.exp(depths), jnp.where(counts, weights * depths, 0), cast_like(counts, top)]
     if weights.size > 1:
         terms.append(jnp.where(counts, weights, 0))

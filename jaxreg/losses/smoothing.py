@@ -122,7 +122,7 @@ def cross_entropy(
     rows = summarize_rows(logits, weights, is_ignored)
 
     # The smoothed target is `on_label·label + on_each`, over the allowed classes.
-    smoothing = cast_like(smoothing, weights)
+    smoothing = cast_like(smoothing, weights) * cast_like(rows.allowed > 0, weights)
     on_each = smoothing / jnp.maximum(rows.allowed - int(over_others), 1)
     on_label = 1 - smoothing - int(over_others) * on_each
     if isinstance(targets, Labels):

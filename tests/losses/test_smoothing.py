@@ -170,7 +170,11 @@ def test_a_finite_mask_gets_no_smoothing(dtype, mask):
         jax.jit(jax.value_and_grad(f))(scores) for f in (masked, without_those_classes)
     )
     assert_close(found, expected, 4 * float(jnp.finfo(scores.dtype).eps))
-    assert_close(jaxreg.smoothed_cross_entropy(jnp.full(3, mask, dtype), 0, 0.1), np.log(3))
+
+
+def test_a_row_that_is_wholly_masked_by_a_finite_number_has_the_plain_loss():
+    found = jax.value_and_grad(jaxreg.smoothed_cross_entropy)(jnp.full(3, -1e9), 0, 0.1)
+    assert_close(found, (np.log(3), np.array([-2, 1, 1]) / 3))
 
 
 @pytest.mark.parametrize("seed", range(3))
