@@ -1,5 +1,6 @@
 """The data of a linear problem: its checks, and the precision in which it is solved."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any, TypedDict
@@ -8,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxreg._backend.memory import require_memory
-from jaxreg._backend.platform import is_cpu
+from jaxreg._backend.platform import is_cpu, where_float64_runs
 from jaxreg._core.arguments import above, nonnegative_entries
 from jaxreg._core.data import as_matrix, require_finite
 from jaxreg._core.display import is_traced
@@ -121,12 +122,12 @@ def solved[Result](
     is_jax = isinstance(X, jax.Array) or is_traced((data, numbers))
     dtype = wide_dtype(X) if is_jax else np.float64
     copied = sum(matrix.size for matrix in (X, y) if matrix.dtype != dtype)
-    data.require_memory(copied + footprint(data, *numbers), dtype)
-    if is_jax:
+    with contextlib.nullcontext() if is_jax else where_float64_runs():
+        data.require_memory(copied + footprint(data, *numbers), dtype)
         for name, matrix in zip(names, (X, y), strict=True):
-            if isinstance(matrix, np.ndarray) and is_float(matrix):
+            if is_jax and isinstance(matrix, np.ndarray) and is_float(matrix):
                 require_in_range(name, matrix)
-    return with_names(in_precision_of(X, run, data, *numbers), table)
+        return with_names(in_precision_of(X, run, data, *numbers), table)
 
 
 def _checked(
