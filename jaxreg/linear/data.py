@@ -1,5 +1,6 @@
 """The data of a linear problem: its checks, and the precision in which it is solved."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any, TypedDict
@@ -7,17 +8,19 @@ from typing import Any, TypedDict
 import jax
 import numpy as np
 
-from jaxreg._backend.platform import is_cpu
+from jaxreg._backend.memory import require_memory
+from jaxreg._backend.platform import is_cpu, where_float64_runs
 from jaxreg._core.arguments import above, nonnegative_entries
 from jaxreg._core.data import as_matrix, require_finite
 from jaxreg._core.display import is_traced
-from jaxreg._core.dtypes import is_float
+from jaxreg._core.dtypes import is_float, require_in_range, wide_dtype
 from jaxreg._core.precision import in_precision_of
-from jaxreg._core.tables import require_one_order
+from jaxreg._core.tables import by_feature, require_one_order
 from jaxreg._core.types import PyTree
 from jaxreg.linear.results import with_names
 
 NO_TARGETS = object()
+GRID_POINTS = 100
 
 
 class Weighting(TypedDict, total=False):
@@ -26,6 +29,7 @@ class Weighting(TypedDict, total=False):
     Attributes:
         sample_weight: One for each row. The loss is the weighted mean, so only ratios matter.
         penalty_weights: One for each feature, which multiplies its penalty. 0 leaves it free.
+            A pandas Series is matched to the columns of a table by name.
         standardize: Penalize the coefficients that columns of variance 1 would have. Results stay
             in the units of X.
     """
@@ -64,13 +68,28 @@ class Data:
         rows = len(self.y)
         return np.full(rows, 1 / rows, self.y.dtype) if self.weights is None else self.weights
 
+    def require_memory(self, numbers: int, dtype: Any = None) -> None:
+        """Raise unless this many more numbers fit in memory, by default of the type of X."""
+        (rows, features), itemsize = self.X.shape, np.dtype(dtype or self.X.dtype).itemsize
+        require_memory(
+            numbers * itemsize,
+            f"a linear problem of {rows:,} rows and {features:,} features",
+            "Use fewer strengths, rows or features, or train in batches with jaxreg.fit",
+        )
+
     def without_rows(self) -> "Data":
         """For a compiled function that does not read them, and would copy them all the same."""
         return dataclasses.replace(self, X=None, y=None, weights=None)
 
 
+def fit_count(strength: Any) -> int:
+    """The length of a path, for which `None` stands for the default grid."""
+    return GRID_POINTS if strength is None else strength.size
+
+
 def solved[Result](
     solve: Callable[..., Result],
+    footprint: Callable[..., int],
     X: Any,
     y: Any,
     numbers: tuple[PyTree, ...],
@@ -78,7 +97,11 @@ def solved[Result](
     weighting: Weighting,
     names: tuple[str, str] = ("X", "y"),
 ) -> Result:
-    """`solve(data, *numbers)`: in float64 and as NumPy, unless X or a tracer comes from JAX."""
+    """`solve(data, *numbers)`: in float64 and as NumPy, unless X or a tracer comes from JAX.
+
+    `footprint(data, *numbers)` estimates how many numbers `solve` holds at once. A problem that
+    cannot fit is refused before anything reads X.
+    """
     require_one_order((X, y, weighting.get("sample_weight")))
     table, X, given = X, as_matrix(X, "X"), y
     y = np.zeros((len(X), 1)) if y is NO_TARGETS else as_matrix(y, "y")
@@ -94,8 +117,17 @@ def solved[Result](
         is_narrow = isinstance(X, jax.Array) and is_float(X) and X.dtype != data.X.dtype
         return result.narrowed(X.dtype) if is_narrow and hasattr(result, "narrowed") else result
 
-    data = _checked(X, y, fit_intercept, **weighting)
-    return with_names(in_precision_of(X, run, data, *numbers), table)
+    penalty_weights = by_feature(table, weighting.get("penalty_weights"), "penalty_weights")
+    data = _checked(X, y, fit_intercept, **weighting | Weighting(penalty_weights=penalty_weights))
+    is_jax = isinstance(X, jax.Array) or is_traced((data, numbers))
+    dtype = wide_dtype(X) if is_jax else np.float64
+    copied = sum(matrix.size for matrix in (X, y) if matrix.dtype != dtype)
+    with contextlib.nullcontext() if is_jax else where_float64_runs():
+        data.require_memory(copied + footprint(data, *numbers), dtype)
+        for name, matrix in zip(names, (X, y), strict=True):
+            if is_jax and isinstance(matrix, np.ndarray) and is_float(matrix):
+                require_in_range(name, matrix)
+        return with_names(in_precision_of(X, run, data, *numbers), table)
 
 
 def _checked(

@@ -8,13 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg._core.data import as_array
+from jaxreg._core.data import as_exact_array
 from jaxreg._core.display import is_traced, show, table
+from jaxreg._core.dtypes import require_in_range
 from jaxreg._core.tables import by_name
 
 
 class ConvergenceWarning(UserWarning):
-    """A solver stopped short of its tolerance. The result's `converged` says where."""
+    """A solver missed a stricter `tol` than its default, or used up the `max_steps` it was given.
+
+    The result's `converged` says where. Any other failure to converge raises a `ValueError`.
+    """
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -37,11 +41,14 @@ class Model:
         If the fit was to a table, a table's columns are matched by name.
         """
         X = by_name(X, self.names)
-        X, features = as_array(X, "X"), self.coef.shape[-1 - self.has_targets]
+        X, features = as_exact_array(X, "X"), self.coef.shape[-1 - self.has_targets]
         X = X[:, None] if X.ndim == 1 and features == 1 else X
         if X.ndim not in (1, 2) or X.shape[-1] != features:
             raise ValueError(f"X must have {features} columns, as in the fit; got shape {X.shape}")
         xp = jnp if isinstance(X, jax.Array) or isinstance(self.coef, jax.Array) else np
+        if xp is jnp and isinstance(X, np.ndarray) and X.dtype.itemsize == 8:
+            X = X.astype(float, copy=False)  # JAX would wrap large integers round.
+            require_in_range("X", X)
         rows = xp.atleast_2d(X)
         coef = xp.swapaxes(self.coef, -1, -2) if self.has_targets else self.coef
         with jax.default_matmul_precision("highest"):
@@ -125,8 +132,12 @@ def shaped_like(numbers: Any, path: Any) -> Any:
     return path if numbers.ndim else jax.tree.map(lambda x: x[0], path)
 
 
-def warn_unless(converged: Any, advice: str) -> None:
-    if not is_traced(converged) and not np.all(converged):
-        failed = np.size(converged) - np.count_nonzero(converged)
-        message = f"{failed} of {np.size(converged)} fits did not converge: {advice}"
-        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+def require_converged(converged: Any, outputs: Any, advice: str) -> None:
+    """Raise if a fit failed, as NaN among `outputs` shows. Warn of one that only missed `tol`."""
+    if is_traced(converged) or np.all(converged):
+        return
+    failed = np.size(converged) - np.count_nonzero(converged)
+    message = f"{failed} of {np.size(converged)} fits did not converge"
+    if not is_traced(outputs) and any(np.isnan(x).any() for x in jax.tree.leaves(outputs)):
+        raise ValueError(f"{message}: {advice}")
+    warnings.warn(f"{message} as far as was asked for; see .converged", ConvergenceWarning, 3)

@@ -13,32 +13,39 @@ from jaxreg._core.branching import either
 from jaxreg._core.display import is_traced
 from jaxreg._core.types import Number
 from jaxreg.linear.curvature import solve_among
-from jaxreg.linear.data import Data, Weighting, solved
+from jaxreg.linear.data import GRID_POINTS, Data, Weighting, fit_count, solved
 from jaxreg.linear.implicit import frozen
-from jaxreg.linear.moments import Moments, moments_of, smaller_form
+from jaxreg.linear.moments import Moments, moments_footprint, moments_of, smaller_form
 from jaxreg.linear.paths import differentiable, solve_path
-from jaxreg.linear.results import Fit, fields_of, shaped_like, warn_unless
+from jaxreg.linear.results import Fit, fields_of, require_converged, shaped_like
 from jaxreg.linear.spectrum import spectrum_of
 from jaxreg.linear.working_sets import FEW_ROWS
 
 ADVICE = (
-    "see .gap and .converged. Either tol is below what rounding allows, or the columns are too "
-    "nearly dependent for so small a strength. Raise one of the two, or use float64"
+    "the columns are too nearly dependent for so small a strength, or their squares overflow. "
+    "Raise the strength, rescale or decorrelate the columns, use float64, or pass a larger tol"
 )
-GRID_POINTS = 100
 
 
 class Tolerance(NamedTuple):
-    """The gap to aim for, and the largest that counts as converged."""
+    """The gap to aim for, the largest that counts as converged, and the largest to return."""
 
     aim: Any
     accepted: Any
+    returned: Any
 
     @classmethod
     def of(cls, tol: Any, data: Data, aim: float = 1e-8) -> "Tolerance":
         dtype = data.penalty_weights.dtype
-        default = cls(dtype.type(aim), dtype.type(aim if dtype == np.float64 else 1e-4))
-        return default if tol is None else cls(tol, tol)
+        usual = dtype.type(aim if dtype == np.float64 else 1e-4)
+        if tol is None:
+            return cls(dtype.type(aim), usual, usual)
+        return cls(tol, tol, (jnp if isinstance(tol, jax.Array) else np).maximum(tol, usual))
+
+    def screened(self, values: jax.Array, gap: jax.Array) -> jax.Array:
+        """`values`, or NaN where their gap is too large: then no sweep can choose a failed fit."""
+        factor = jnp.where(gap <= self.returned, 1, jnp.nan).astype(values.dtype)
+        return values * factor.reshape(gap.shape + (1,) * (values.ndim - gap.ndim))
 
 
 def lasso(
@@ -55,15 +62,18 @@ def lasso(
     A vector of strengths gives a path, and `None` the path over `strength_grid(X, y)`.
 
     `tol` bounds the result's `gap`. By default it is 1e-8; in float32 the solver then goes as far
-    as rounding allows, and accepts 1e-4.
+    as rounding allows, and accepts 1e-4. A fit that reaches neither `tol` nor that default raises
+    a `ValueError` or, if traced, is NaN.
 
     >>> X = [[1, 1], [1, -1], [-1, 1], [-1, -1]]
     >>> print(jaxreg.linear.lasso(X, [4, 2, -2, -4], [0.5, 2]).coef.round(6))
     [[2.5 0.5]
      [1.  0. ]]
     """
-    fit = solved(_solve, X, y, checked_numbers(strength, 1, tol), fit_intercept, weighting)
-    warn_unless(fit.converged, ADVICE)
+    fit = solved(
+        _solve, lasso_footprint, X, y, checked_numbers(strength, 1, tol), fit_intercept, weighting
+    )
+    require_converged(fit.converged, fit.coef, ADVICE)
     return fit
 
 
@@ -82,8 +92,16 @@ def elastic_net(
     >>> print(jaxreg.linear.elastic_net([[-1], [1]], [0, 4], 2, 0.5).coef.round(6))
     [0.5]
     """
-    fit = solved(_solve, X, y, checked_numbers(strength, l1_ratio, tol), fit_intercept, weighting)
-    warn_unless(fit.converged, ADVICE)
+    fit = solved(
+        _solve,
+        lasso_footprint,
+        X,
+        y,
+        checked_numbers(strength, l1_ratio, tol),
+        fit_intercept,
+        weighting,
+    )
+    require_converged(fit.converged, fit.coef, ADVICE)
     return fit
 
 
@@ -110,7 +128,16 @@ def strength_grid(
         return grid_of(data, moments_of(data, False), l1_ratio, count, depth)
 
     depth = None if depth is None else above("depth", fraction("depth", depth), 0)
-    return solved(solve, X, y, (fraction("l1_ratio", l1_ratio), depth), fit_intercept, weighting)
+    numbers = fraction("l1_ratio", l1_ratio), depth
+    return solved(
+        solve,
+        lambda data, *_: moments_footprint(data, False),
+        X,
+        y,
+        numbers,
+        fit_intercept,
+        weighting,
+    )
 
 
 def checked_tol(tol: Number | None) -> Any:
@@ -128,6 +155,14 @@ def prefers_gram(data: Data, fits: int) -> bool:
     return features <= max(rows, 64) and features <= 512 + 64 * fits * data.y.shape[1]
 
 
+def lasso_footprint(data: Data, strength: Any, *_: Any) -> int:
+    """How many numbers a path holds at once: the moments, copies for its loop, and its results."""
+    fits, features = fit_count(strength), data.X.shape[1]
+    as_gram = prefers_gram(data, fits)
+    loop = features**2 if as_gram else 2 * data.X.size
+    return moments_footprint(data, as_gram) + loop + 3 * fits * features * data.y.shape[1]
+
+
 def grid_of(
     data: Data, moments: Moments, l1_ratio: Any, count: int = GRID_POINTS, depth: Any = None
 ) -> jax.Array:
@@ -141,7 +176,7 @@ def grid_of(
 def sparse_fit(data: Data, moments: Moments, strength: Any, l1_ratio: Any, tol: Any) -> Fit:
     tol = Tolerance.of(tol, data)
     coef, gap = sparse_solutions(data, moments, strength.reshape(-1), l1_ratio, tol.aim)
-    return as_fit(data.without_rows(), moments, coef, gap, strength, l1_ratio, tol.accepted)
+    return as_fit(data.without_rows(), moments, coef, gap, strength, l1_ratio, tol)
 
 
 def sparse_solutions(data: Data, moments: Moments, path: Any, l1_ratio: Any, tol: Any) -> Any:
@@ -164,19 +199,19 @@ def sparse_solutions(data: Data, moments: Moments, path: Any, l1_ratio: Any, tol
 
 @jax.jit
 def as_fit(
-    data: Data, moments: Moments, coef: Any, gap: Any, strength: Any, l1_ratio: Any, tol: Any
+    data: Data, moments: Moments, coef: Any, gap: Any, strength: Any, l1_ratio: Any, tol: Tolerance
 ) -> Fit:
     path = strength.reshape(-1)
     coef = differentiable(data, moments, coef, path * l1_ratio, path * (1 - l1_ratio))
     intercept = moments.intercept(coef)
     gap = jnp.where(jnp.isfinite(intercept).all(1), jnp.max(gap, 1), jnp.nan)
-    fit = Fit(**fields_of(coef, intercept), converged=gap <= tol, strength=path, gap=gap)
+    fields = fields_of(tol.screened(coef, gap), tol.screened(intercept, gap))
+    fit = Fit(**fields, converged=gap <= tol.accepted, strength=path, gap=gap)
     return shaped_like(strength, fit)
 
 
 def _solve(data: Data, strength: Any, l1_ratio: Any, tol: Any) -> Fit:
-    fits = GRID_POINTS if strength is None else strength.size
-    moments = moments_of(data, prefers_gram(data, fits))
+    moments = moments_of(data, prefers_gram(data, fit_count(strength)))
     strength = grid_of(data, moments, l1_ratio) if strength is None else strength
     return sparse_fit(data, moments, strength, l1_ratio, tol)
 

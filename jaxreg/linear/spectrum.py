@@ -14,7 +14,7 @@ from jaxreg._core.display import is_traced
 from jaxreg.linear.curvature import Curvature, Gram
 from jaxreg.linear.data import Data
 from jaxreg.linear.implicit import frozen
-from jaxreg.linear.moments import Moments, centred
+from jaxreg.linear.moments import Moments, centred, moments_footprint
 from jaxreg.linear.refinement import precise_pull
 
 # Below this many multiplications the stable route costs less than a second compilation.
@@ -60,11 +60,27 @@ class Spectrum(NamedTuple):
         return self.combine(self.shrunk(strength)) * self.units
 
 
+def spectrum_footprint(data: Data) -> int:
+    """How many numbers the moments and their eigenvectors hold at once."""
+    return moments_footprint(data, data.is_tall) + 3 * min(data.X.shape) ** 2
+
+
 def spectrum_of(data: Data, moments: Moments, strength: Any, with_left: bool = False) -> Spectrum:
     """Accurate down to the least `strength`. It carries no derivatives."""
     data, moments, strength = frozen((data, moments, strength))
+
+    def stable() -> Spectrum:
+        if not is_traced((data, moments, strength)):  # If traced, this route may never be taken.
+            data.require_memory(5 * data.X.size + 3 * min(data.X.shape) ** 2)
+        found = _by_qr(data, moments, with_left)
+        if not is_traced(found) and np.isnan(found.units).any():
+            raise ValueError(
+                f"the squares of X overflow or underflow {data.X.dtype}; rescale its columns"
+            )
+        return found
+
     if data.X.size * min(data.X.shape) < _SMALL:
-        return _by_qr(data, moments, with_left)
+        return stable()
     needed = data if with_left and data.is_tall else dataclasses.replace(data, X=None)
     if data.is_on_host and not is_traced(moments):
         # With one library's threads: those of another would wait for them to stop spinning.
@@ -74,7 +90,7 @@ def spectrum_of(data: Data, moments: Moments, strength: Any, with_left: bool = F
     quick, is_poor = _by_products(needed, moments, eigenpairs[0], eigenpairs[1], strength)
     basis = None if data.is_tall else moments.curvature[0]  # Returned by jit, it would be copied.
     quick = quick._replace(basis=basis, left=quick.left if with_left else None)
-    return either(is_poor, lambda: _by_qr(data, moments, with_left), lambda: quick)
+    return either(is_poor, stable, lambda: quick)
 
 
 def host_products(data: Data, moments: Moments) -> tuple[np.ndarray, np.ndarray]:
@@ -128,8 +144,11 @@ def _by_products(
 @functools.partial(jax.jit, static_argnums=2)
 def _by_qr(data: Data, moments: Moments, with_left: bool) -> Spectrum:
     """From a QR factorization with the longest columns first, which makes their scales harmless."""
-    units = _units(data, moments)
-    lengths = jnp.sqrt(moments.curvature.diagonal()) * units
+    variances = moments.curvature.diagonal()
+    # Squares beyond the range of the dtype would otherwise pass for directions that X lacks.
+    is_out_of_range = jnp.isinf(variances) | ((variances == 0) & moments.products.any(0))
+    units = _units(data, moments) * jnp.where(is_out_of_range.any(), jnp.nan, 1)
+    lengths = jnp.sqrt(variances) * units
     order, eps = jnp.argsort(-lengths), jnp.finfo(units.dtype).eps
     A = (centred(data.X, data.weights, data.fit_intercept)[1] * units)[:, order]
     y, back = centred(data.y, data.weights, data.fit_intercept)[1], jnp.argsort(order)

@@ -12,6 +12,8 @@ from jaxreg._core.dtypes import is_float
 
 type Spread = Literal["all", "others"]
 _SKIPPING = "to skip a label, pass ignore_index="
+# Down here float32 goes in steps of 8, so such a logit is a mask and not a score.
+_FINITE_MASK = -1e8
 
 
 class Labels(NamedTuple):
@@ -29,7 +31,9 @@ class Labels(NamedTuple):
         xp: Any = jnp if isinstance(labels, jax.Array) else np
         # An unsigned type could not be compared with -100, nor 8 bits with 1,000 classes.
         whole = labels if is_float(labels) else xp.asarray(labels).astype(int)
-        is_ignored = xp.zeros_like(whole, bool) if ignore_index is None else whole == ignore_index
+        # JAX refuses a Python int that is too large, but would wrap a NumPy one round.
+        skipped = int(ignore_index) if isinstance(ignore_index, np.integer) else ignore_index
+        is_ignored = xp.zeros_like(whole, bool) if skipped is None else whole == skipped
         is_class = (whole >= 0) & (whole < classes) & (whole == xp.round(whole)) & ~is_ignored
         is_bad = ~is_class & ~is_ignored
         if not is_traced(is_bad) and is_bad.any():
@@ -40,7 +44,9 @@ class Labels(NamedTuple):
         return cls(xp.where(is_class, whole, 0).astype(np.int32), is_ignored, is_bad)
 
 
-def as_probabilities(labels: Any, classes: int, dtype: Any = float) -> jax.Array:
+def as_probabilities(
+    labels: Any, classes: int, dtype: Any = float, advice: str = _SKIPPING
+) -> jax.Array:
     """A batch of class numbers, perhaps in a column, or of probabilities already."""
     labels = as_array(labels, "labels")
     if labels.ndim > 1 and labels.shape[-1] == classes:
@@ -51,10 +57,7 @@ def as_probabilities(labels: Any, classes: int, dtype: Any = float) -> jax.Array
             )
         return labels
     index, _, is_bad = Labels.of(
-        labels[:, 0] if labels.shape[1:] == (1,) else labels,
-        classes,
-        None,
-        "drop its row, or give probabilities",
+        labels[:, 0] if labels.shape[1:] == (1,) else labels, classes, None, advice
     )
     return jnp.where(is_bad[..., None], jnp.nan, jax.nn.one_hot(index, classes, dtype=dtype))
 
@@ -65,6 +68,11 @@ def spreads_over_others(spread: str) -> bool:
     return spread == "others"
 
 
-def is_allowed(logits: jax.Array) -> jax.Array:
-    """False for classes that are masked out, by -inf or by the dtype's most negative number."""
+def is_possible(logits: jax.Array) -> jax.Array:
+    """False for logits of -inf, or of the dtype's most negative number, which stands for it."""
     return ~(logits <= jnp.finfo(logits.dtype).min)
+
+
+def is_allowed(logits: jax.Array) -> jax.Array:
+    """False for classes that are masked out, also by a finite number such as -1e9."""
+    return ~(logits <= max(_FINITE_MASK, float(jnp.finfo(logits.dtype).min)))

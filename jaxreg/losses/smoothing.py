@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg._core.arguments import checked, fraction, nonnegative_array, taint
-from jaxreg._core.data import as_array, squeezed_shape
+from jaxreg._core.data import as_array, as_exact_array, squeezed_shape
 from jaxreg._core.dtypes import cast_like, is_float, wide_dtype, widen
 from jaxreg._core.sharding import explicit_sharding
+from jaxreg._core.tables import in_order_of
 from jaxreg._core.types import Number
-from jaxreg.losses.labels import Labels, Spread, is_allowed, spreads_over_others
+from jaxreg.losses.labels import Labels, Spread, is_possible, spreads_over_others
 from jaxreg.losses.normalizer import at_labels, summarize_rows
 
 _SUM_TOLERANCE = 0.02  # Probabilities may have been rounded to 16 bits.
@@ -31,13 +32,15 @@ def smoothed_cross_entropy(
     """The mean cross-entropy against `(1 - smoothing)·label + smoothing·uniform`, as in PyTorch.
 
     Args:
-        logits: Scores with the classes on the last axis. Those at `-inf` get no smoothing.
+        logits: Scores with the classes on the last axis. Those masked out by `-inf`, or by -1e8 or
+            less, get no smoothing.
         labels: Class numbers, shaped like `logits` less its last axis, or probabilities shaped
             like `logits`.
         smoothing: The share of each label that is spread out.
         ignore_index: Leave out the labels that equal it. If all do, the loss is 0.
-        class_weights: One weight per class, or a dict of those that are not 1. With class numbers,
-            the mean divides by the sum of the labels' weights.
+        class_weights: One weight per class, or a dict of those that are not 1. A pandas Series is
+            read by its index. With class numbers, the mean divides by the sum of the labels'
+            weights.
         spread: Over `"all"` the classes, as in Optax and PyTorch, or over the `"others"`.
         per_example: Return each label's loss, with 0 for an ignored one.
 
@@ -94,13 +97,14 @@ def as_class_weights(class_weights: Any, logits: jax.Array) -> jax.Array | None:
     if isinstance(class_weights, dict):
         Labels.of(list(class_weights), logits.shape[-1], None)  # Each key must be a class.
         class_weights = [class_weights.get(i, 1) for i in range(logits.shape[-1])]
-    weights = nonnegative_array("class_weights", as_array(class_weights, "class_weights"))
+    class_weights = in_order_of(range(logits.shape[-1]), class_weights, "class_weights")
+    weights = nonnegative_array("class_weights", as_exact_array(class_weights, "class_weights"))
     if squeezed_shape(weights) != [logits.shape[-1]]:
         raise ValueError(
             f"class_weights must have one entry for each of the {logits.shape[-1]} classes, "
             f"got shape {np.shape(weights)}"
         )
-    return weights.ravel()
+    return as_array(weights.ravel(), "class_weights")
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
@@ -118,7 +122,7 @@ def cross_entropy(
     rows = summarize_rows(logits, weights, is_ignored)
 
     # The smoothed target is `on_label·label + on_each`, over the allowed classes.
-    smoothing = cast_like(smoothing, weights)
+    smoothing = cast_like(smoothing, weights) * cast_like(rows.allowed > 0, weights)
     on_each = smoothing / jnp.maximum(rows.allowed - int(over_others), 1)
     on_label = 1 - smoothing - int(over_others) * on_each
     if isinstance(targets, Labels):
@@ -127,7 +131,7 @@ def cross_entropy(
         shares, scores = jnp.where(is_ignored, 0, own), at_labels(logits, index)
     else:
         shares, scores = weights * cast_like(targets, weights), logits
-    counts = is_allowed(scores) & ~is_ignored
+    counts = is_possible(scores) & ~is_ignored
     surprise = rows.log_total - jnp.where(counts, widen(scores) - rows.top, 0)
     losses = on_label * jnp.sum(shares * surprise, -1, keepdims=True)
     losses += jnp.where(is_ignored, 0, on_each) * (rows.weight * rows.log_total - rows.depth)

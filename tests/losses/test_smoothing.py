@@ -151,3 +151,40 @@ def test_bad_arguments(options, message):
         jaxreg.smoothed_cross_entropy(
             **{"logits": LOGITS, "labels": [0, 1, 2], "smoothing": 0.1, **options}
         )
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("dtype", "mask"), [(jnp.bfloat16, -1e9), (float, -1e30), (float, -1e9)])
+def test_a_finite_mask_gets_no_smoothing(dtype, mask):
+    scores, labels = normal(4, 3).astype(dtype), np.arange(4) % 3
+
+    def masked(scores):
+        logits = jnp.pad(scores, ((0, 0), (0, 2)), constant_values=mask)
+        return jaxreg.smoothed_cross_entropy(logits, labels, 0.1)
+
+    def without_those_classes(scores):
+        targets = optax.smooth_labels(np.eye(3)[labels], 0.1)
+        return optax.softmax_cross_entropy(scores.astype(float), targets).mean()
+
+    found, expected = (
+        jax.jit(jax.value_and_grad(f))(scores) for f in (masked, without_those_classes)
+    )
+    assert_close(found, expected, 4 * float(jnp.finfo(scores.dtype).eps))
+
+
+def test_a_row_that_is_wholly_masked_by_a_finite_number_has_the_plain_loss():
+    found = jax.value_and_grad(jaxreg.smoothed_cross_entropy)(jnp.full(3, -1e9), 0, 0.1)
+    assert_close(found, (np.log(3), np.array([-2, 1, 1]) / 3))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rows_may_be_permuted_or_repeated_in_place_of_class_weights(seed):
+    rng, loss = np.random.default_rng(seed), jaxreg.smoothed_cross_entropy
+    logits, labels = rng.normal(size=(12, 4)), rng.permutation(12) % 4
+    weights, order = rng.permutation(4), rng.permutation(12)
+    options = {"class_weights": weights, "ignore_index": seed}
+    assert_close(
+        loss(logits[order], labels[order], 0.2, **options), loss(logits, labels, 0.2, **options)
+    )
+    repeated = (x.repeat(weights[labels], 0) for x in (logits, labels))
+    assert_close(loss(logits, labels, 0, **options), loss(*repeated, 0, ignore_index=seed))

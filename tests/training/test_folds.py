@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -41,3 +42,26 @@ def test_bad_arguments():
         jaxreg.k_fold((ROWS, ROWS / 7), 2, key=0, stratify=True)
     with pytest.raises(ValueError, match="empty"):
         jaxreg.hold_out((ROWS, ROWS), 0.001, key=0)
+
+
+def test_leave_one_out_takes_memory_of_the_order_of_the_rows():
+    rows = np.arange(100_000)
+    folds = jaxreg.k_fold((rows, rows), len(rows), key=None)
+    assert sum(x.nbytes for x in jax.tree.leaves(folds)) < 3 * rows.nbytes
+    assert folds.sizes == [1] * len(rows) and len(repr(folds)) < 200
+    train, val = folds[-2]
+    assert val[0].tolist() == [99_998] and train[0][-2:].tolist() == [99_997, 99_999]
+
+
+def test_folds_pass_through_jit():
+    folds = jaxreg.k_fold((ROWS, LABELS), 3, key=0)
+    np.testing.assert_equal(jax.device_get(jax.jit(list)(folds)), list(folds))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_permuting_rows_with_their_labels_changes_no_fold(seed):
+    rng = np.random.default_rng(seed)
+    labels, order = rng.choice(list("dcba"), 103, p=[0.1, 0.4, 0.2, 0.3]), rng.permutation(103)
+    folds = jaxreg.k_fold((order, order), labels[order], key=None)
+    for label, (_, val) in zip("abcd", folds, strict=True):
+        assert sorted(val[0]) == ROWS[labels == label].tolist()
