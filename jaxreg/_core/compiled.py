@@ -12,9 +12,9 @@ from typing import Any, cast
 
 import jax
 
-from jaxreg._backend.memory import free_bytes
-from jaxreg._backend.platform import default_device, is_cpu
-from jaxreg._core.display import in_bytes, is_traced
+from jaxreg._backend.memory import require_memory
+from jaxreg._backend.platform import is_cpu
+from jaxreg._core.display import is_traced
 from jaxreg._core.dtypes import is_array, is_float
 from jaxreg._core.fingerprints import SMALL_ARRAY, Staged, Traced, describe, stage
 from jaxreg._core.leaves import Mask, pick, put
@@ -131,11 +131,7 @@ class _Executable:
         if not self._is_known_to_fit and is_cpu() and _is_eager(arrays):
             found: Any = self._jitted.lower(*arrays).compile().memory_analysis()
             needed = found.temp_size_in_bytes + found.output_size_in_bytes
-            if needed > (free := free_bytes([default_device()])):
-                raise MemoryError(
-                    f"this needs {in_bytes(needed)} of memory, but {in_bytes(free)} are free. "
-                    "Use a smaller batch or model, or fewer steps in one call"
-                )
+            require_memory(needed, "this", "Use a smaller batch or model, or fewer steps in a call")
             self._is_known_to_fit = True
         return self._jitted(*arrays)
 

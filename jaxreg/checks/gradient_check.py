@@ -12,7 +12,7 @@ from jaxreg._core.leaves import Leaves
 from jaxreg._core.selection import Where
 from jaxreg._core.types import ApplyFn, Key, Number, PyTree
 from jaxreg.checks.monte_carlo import GROUPS, Groups, Plan
-from jaxreg.checks.problem import Problem, length, precisely
+from jaxreg.checks.problem import Problem, length, precisely_on_quantity
 from jaxreg.checks.report import Report, over, percent, static
 from jaxreg.jacobian.losses import Loss
 from jaxreg.jacobian.quantities import Quantity
@@ -84,7 +84,7 @@ def weight_noise_gradient(
     )
 
 
-@precisely
+@precisely_on_quantity
 def _measure(
     given: Quantity, variances: Any, tolerance: Number, source: Stream, plan: Plan
 ) -> GradientReport:

@@ -15,7 +15,7 @@ from jaxreg._core.selection import Where
 from jaxreg._core.types import ApplyFn, Key, Number, PyTree
 from jaxreg.checks.monte_carlo import Plan
 from jaxreg.checks.noise_report import NoiseReport
-from jaxreg.checks.problem import Problem, precisely
+from jaxreg.checks.problem import Problem, precisely_on_quantity
 from jaxreg.checks.report import over
 from jaxreg.jacobian.engine import Jacobian
 from jaxreg.jacobian.losses import Loss
@@ -105,7 +105,7 @@ def input_noise(
     )
 
 
-@precisely
+@precisely_on_quantity
 def _measure(
     given: Quantity, variances: Any, tolerance: Number, source: Stream, plan: Plan, by_layer: bool
 ) -> NoiseReport:

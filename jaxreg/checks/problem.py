@@ -25,9 +25,16 @@ from jaxreg.losses.ignoring import over_labelled_rows
 from jaxreg.noise.draws import Arrays, paths_of, standard_normal
 
 
-def precisely[Function: Callable[..., Any]](function: Function) -> Function:
+def precisely[Function: Callable[..., Any]](
+    function: Function, user_calls: Callable[..., PyTree] | None = None
+) -> Function:
     """Compile a check. The default precision of a GPU's or TPU's products would drown its gap."""
-    return compiled(jax.default_matmul_precision("highest")(function))
+    return compiled(jax.default_matmul_precision("highest")(function), user_calls)
+
+
+def precisely_on_quantity[Function: Callable[..., Any]](function: Function) -> Function:
+    """The same, for a check whose first argument is a `Quantity` with all the user's functions."""
+    return precisely(function, Quantity.user_calls)
 
 
 def coarsest_epsilon(run: Callable[[], PyTree]) -> float:

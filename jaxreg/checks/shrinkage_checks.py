@@ -14,7 +14,7 @@ from jaxreg._core.leaves import Mask
 from jaxreg._core.selection import Where
 from jaxreg._core.types import ApplyFn, Key, Number, PyTree
 from jaxreg.checks.curvature import Directions, Solution, leading_directions, minimize_with_l2
-from jaxreg.checks.problem import Problem, length, precisely
+from jaxreg.checks.problem import Problem, length, precisely_on_quantity
 from jaxreg.checks.report import Report, around, percent, static
 from jaxreg.jacobian.losses import Loss
 from jaxreg.jacobian.quantities import Quantity
@@ -171,7 +171,7 @@ def early_stopping(
     )
 
 
-@precisely
+@precisely_on_quantity
 def _measure_shrinkage(
     given: Quantity, strength: Any, tolerance: Any, source: Stream, number: int, iterations: int
 ) -> ShrinkageReport:
@@ -203,7 +203,7 @@ def _measure_shrinkage(
     return ShrinkageReport.of(**fields, tolerance=tolerance, strength=strength)
 
 
-@precisely
+@precisely_on_quantity
 def _measure_stopping(
     given: Quantity,
     rate: Any,

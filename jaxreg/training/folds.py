@@ -67,6 +67,7 @@ class Folds:
 
     data: Pair
     rows: Sequence[tuple[np.ndarray, np.ndarray]]
+    by_label: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def sizes(self) -> list[int]:
@@ -74,6 +75,12 @@ class Folds:
         if isinstance(self.rows, Splits):
             return self.rows.sizes
         return [len(held) for _, held in self.rows]
+
+    def of_equal_size(self) -> list[np.ndarray]:
+        """The numbers of the folds, grouped by size, in the order that a sweep stores them in."""
+        sizes = np.array(self.sizes)
+        distinct = np.unique(sizes) if self.by_label else dict.fromkeys(sizes)
+        return [np.flatnonzero(sizes == size) for size in distinct]
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -107,7 +114,7 @@ def k_fold(data: Pair, folds: Any, *, key: Key | None, stratify: Any = False) ->
     require_one_order((data, folds, stratify), ["index"])
     data, examples = as_pair(data, "data")
     numbers = fold_numbers(folds, examples, key, _classes(data, examples, stratify))
-    return Folds(data, Splits.of(numbers))
+    return Folds(data, Splits.of(numbers), by_label=np.ndim(folds) > 0)
 
 
 def hold_out(data: Pair, share: float, *, key: Key | None, stratify: Any = False) -> Folds:

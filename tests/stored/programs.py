@@ -41,7 +41,7 @@ def run(hyper, key, data, validation):
 
 
 def sweep(run=run, **options):
-    folds = jaxreg.k_fold(DATA, 2, key=None)
+    folds = jaxreg.k_fold(DATA, np.repeat([0, 1], [13, 10]), key=None)
     return jaxreg.sweep(run, GRID, key=0, folds=folds, chunk_size=2, **options)
 
 

@@ -35,7 +35,9 @@ def test_a_finished_folder_gives_its_own_results_and_is_not_written_to(kind, sto
     before = contents(stored)
     results = getattr(programs, kind)(checkpoint=stored / kind)
     assert_equal(results.mean("best_metric"), expected[f"{kind} score"])
-    assert_equal(results.outputs.best_params, expected[f"{kind} best"])
+    # That release sorted labelled folds by their size.
+    best = expected["sweep best"][:, ::-1] if kind == "sweep" else expected["halving best"]
+    assert_equal(results.outputs.best_params, best)
     assert contents(stored) == before
 
 

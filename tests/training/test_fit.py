@@ -153,7 +153,7 @@ def test_a_run_too_large_for_memory_is_refused_before_it_starts(on_cpu):
     def loss(w, batch, key):
         return jnp.sort(w * jnp.arange(2e6)[:, None] * jnp.arange(1e6)[None, :])[:, 5].sum()
 
-    with pytest.raises(MemoryError, match=r"needs [\d.]+ TB of memory"):
+    with pytest.raises(MemoryError, match=r"needs about [\d.]+ TB of memory"):
         fit(params=1.0, loss=lambda w, *rest: w * loss(jax.lax.stop_gradient(w), *rest))
 
 

@@ -2,17 +2,19 @@
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg._backend.memory import require_memory
 from jaxreg._core.broadcasts import refuse_all_pairs_in
 from jaxreg._core.chunks import map_in_chunks
 from jaxreg._core.compiled import MOST_PROGRAMS, Packed, jax_settings
+from jaxreg._core.data import example_count
+from jaxreg._core.display import is_traced
 from jaxreg._core.fingerprints import Staged, stage
 from jaxreg._core.keys import as_raw_keys, as_typed_keys, salted
 from jaxreg._core.sharding import take_rows
@@ -44,9 +46,12 @@ class Shared(NamedTuple):
         numbers = np.arange(repeats, dtype=np.int32)
         if folds is None:
             return cls(key, Packed.of(args), None, [Replicates(numbers, ())])
+        listed = len(folds) * repeats * example_count(folds.data, "data")
+        require_memory(12 * listed, "listing the rows of each fold", "Use fewer folds or repeats")
         replicates = []
-        for _, alike in itertools.groupby(folds.rows, lambda rows: len(rows[1])):
-            rows = jax.tree.map(lambda *x: jnp.repeat(jnp.stack(x), repeats, 0), *alike)
+        for alike in folds.of_equal_size():
+            splits = zip(*(folds.rows[number] for number in alike), strict=True)
+            rows = tuple(jnp.repeat(_stacked(x), repeats, 0) for x in splits)
             replicates.append(Replicates(np.resize(numbers, len(rows[0])), rows))
         return cls(key, Packed.of(args), folds.data, replicates)
 
@@ -212,6 +217,11 @@ def _refuse_all_pairs(program: Staged, settings: int) -> None:
     arguments = len(program.jaxpr.invars) - len(program.constants)
     is_data = [True] * len(program.constants) + [i >= settings for i in range(arguments)]
     refuse_all_pairs_in(program.jaxpr, is_data)
+
+
+def _stacked(arrays: Sequence[Any]) -> Any:
+    """JAX would compile a program with one argument for each of them."""
+    return (jnp if is_traced(arrays) else np).stack(arrays)
 
 
 def _settings(hyper: Packed) -> PyTree:

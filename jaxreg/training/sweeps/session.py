@@ -224,7 +224,8 @@ class Session:
         axes = [len(folds)] if folds else []
         axes += [self._lane.repeats] * (self.options.repeats is not None)
         groups = [(group.members, group.results) for group in self.groups]
-        outputs, diverged = assembled(groups, (self.size, *axes), rows)
+        stored = np.concatenate(folds.of_equal_size()) if folds else None
+        outputs, diverged = assembled(groups, (self.size, *axes), rows, stored)
         return SweepResult(
             self.table if len(rows) == self.size else rows_of(self.table, rows),
             as_typed_keys(outputs),

@@ -16,11 +16,12 @@ from jaxreg.training.sweeps.settings import rows_of
 
 
 def assembled(
-    groups: list[tuple[np.ndarray, Any]], shape: tuple[int, ...], rows: np.ndarray
+    groups: list[tuple[np.ndarray, Any]], shape: tuple[int, ...], rows: np.ndarray, folds: Any
 ) -> tuple[PyTree, Any]:
     """Outputs and divergence flags for some `rows`, from each group's members and results.
 
-    `shape` counts the configurations, then their folds and repeats.
+    `shape` counts the configurations, then their folds and repeats. The results have the folds in
+    the order of `folds`, which is `None` without any.
     """
     parts, places, width = [], [], math.prod(shape[1:])
     for members, results in groups:
@@ -31,6 +32,7 @@ def assembled(
             places.append((members[:, None] * width + start + np.arange(diverged.shape[1])).ravel())
             start += diverged.shape[1]
     order = np.argsort(np.concatenate(places)).reshape(shape)[rows]
+    order = order if folds is None else order[:, np.argsort(folds)]
     return _joined(parts, list(map(len, places)), order)
 
 

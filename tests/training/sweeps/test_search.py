@@ -168,3 +168,13 @@ def test_the_best_of_a_sweep_over_folds_prints_its_score():
     assert str(best) == "Configuration 1: {a: 1} -> {error: 3, w: ...}"
     bare = jaxreg.sweep(lambda *x: run(*x)["error"], {"a": [2.0]}, key=0, folds=folds, repeats=2)
     assert str(bare.best()) == "Configuration 0: {a: 2} -> 6"
+
+
+def test_outputs_follow_the_folds_whatever_their_sizes():
+    labels = np.repeat([0, 1, 2, 3], [3, 1, 3, 2])
+    folds = jaxreg.k_fold((labels, labels), labels, key=None)
+    results = jaxreg.sweep(
+        lambda a, key, train, val: a * val[1].max(), [1.0, 2.0], key=0, folds=folds, repeats=2
+    )
+    assert results.outputs[..., 1].tolist() == [[0, 1, 2, 3], [0, 2, 4, 6]]
+    assert_close(results.mean(), labels.mean() * np.array([1, 2]))
