@@ -58,7 +58,7 @@ def test_samples_are_drawn_uniformly_with_replacement():
 @pytest.mark.slow
 def test_members_depend_on_neither_their_number_nor_chunks_nor_the_datas_form():
     expected = bag(5, batch_size=8)
-    held = pd.DataFrame(np.asarray(X)), np.asarray(Y)[:, None].tolist()
+    held = pd.DataFrame(np.asarray(X)), Y.tolist()
     assert_close(bag(5, held, batch_size=8, chunk_size=2), expected)
     assert_close(bag(3, batch_size=8), jax.tree.map(lambda x: x[:3], expected))
 
