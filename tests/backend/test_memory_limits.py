@@ -76,12 +76,12 @@ def test_a_limit_on_the_address_space_is_respected():
     assert 400 * MIB < found < 600 * MIB
 
 
-def test_a_sweep_sizes_its_chunks_to_the_container(container, on_cpu):
+def test_a_sweep_that_fits_the_machine_but_not_the_container_is_refused(container, on_cpu):
     def run(hyper, key):
         return jax.numpy.sort(hyper * jax.numpy.arange(2.0**26))[5]
 
     container("0::/", {"": V2})
-    with pytest.raises(MemoryError, match="but the limit is 168 MB"):
+    with pytest.raises(MemoryError, match="one configuration needs"):
         jaxreg.sweep(run, [1.0], key=0)
 
 
