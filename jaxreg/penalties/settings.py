@@ -73,6 +73,12 @@ class ByPath:
 
     @classmethod
     def of(cls, name: str, tree: PyTree, check: Check) -> "ByPath":
+        for table in (x for x in jax.tree.leaves(tree) if hasattr(x, "iloc")):
+            if list(table.index) != list(range(len(table))):
+                raise ValueError(
+                    f"{name} is a pandas object with labels, which parameters do not have. Put it "
+                    "in their order, and pass .to_numpy()"
+                )
         leaves = Leaves.of(as_arrays(tree, name))
         mask = [is_array(x) or isinstance(x, numbers.Real) for x in leaves.values]
         if not any(mask):

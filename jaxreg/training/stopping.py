@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxreg._core.arguments import nonnegative, sign_of_mode, taint
 from jaxreg._core.compiled import Packed
-from jaxreg._core.data import as_arrays
+from jaxreg._core.data import as_array, as_arrays
 from jaxreg._core.dtypes import cast_like, is_array, widen
 from jaxreg._core.types import Mode, Number, PyTree
 
@@ -66,6 +66,7 @@ class EarlyStopping:
         step: int | jax.Array | None = None,
     ) -> EarlyStoppingState:
         """Take in one evaluation. `step` labels it, and defaults to its index, from 0."""
+        metric = metric if isinstance(metric, float) else as_array(metric, "metric")
         if jnp.size(metric) != 1:
             raise ValueError(f"the metric must be a scalar, got shape {jnp.shape(metric)}")
         given = Packed.of((state, as_arrays(params, "params")))

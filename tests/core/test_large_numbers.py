@@ -92,3 +92,16 @@ def test_linear_models_take_large_integers():
     assert_close(jax.jit(lambda a: linear.ridge(BIG, Y, a).predict(BIG))(0.0), Y)
     with pytest.raises(ValueError, match=r"y holds 1e\+39, which overflows float32"):
         linear.ridge(jnp.asarray(Y), 1e39 * Y, 0)
+
+
+def test_a_seed_keeps_its_upper_bits():
+    with jax.enable_x64(True):
+        key = jax.random.key(2**32 + 5)
+    noise = [jaxreg.perturb(seed, np.zeros(3, np.float32), 1.0) for seed in (2**32 + 5, key, 5)]
+    assert noise[0].tolist() == noise[1].tolist() != noise[2].tolist()
+
+
+def test_an_integer_metric_does_not_wrap_round():
+    stopper = jaxreg.early_stopping(1)
+    with pytest.raises(ValueError, match="metric holds 4000000000"):
+        stopper.update(stopper.init(0.0), np.int64(4 * 10**9), 0.0)

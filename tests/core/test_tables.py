@@ -104,3 +104,9 @@ def test_folds_of_unequal_size_are_in_the_order_of_their_labels():
         held = SITES.eq(site).to_numpy()
         predicted = Lasso(0.1, tol=1e-13).fit(X[~held], Y[~held]).predict(X[held])
         assert_close(error, np.mean((predicted - Y[held]) ** 2))
+
+
+def test_a_penalty_has_no_labels_to_match_its_weights_by():
+    with pytest.raises(ValueError, match="pandas object with labels"):
+        jaxreg.l1(0.1, weights=pd.Series([1.0, 2.0], ["b", "a"]))
+    assert jaxreg.l1(1.0, weights=pd.Series([1.0, 2.0])).value(np.ones(2)) == 3

@@ -97,6 +97,8 @@ def compile_chunk(
         needed = (
             found.temp_size_in_bytes + found.argument_size_in_bytes + found.output_size_in_bytes
         )
+        if is_cpu() and chunks > 1 and own * at_once > 1:
+            needed += found.temp_size_in_bytes  # XLA frees these after the next chunk has begun.
         return Chunk(executable, own * kernel.devices), own * at_once, needed
 
     chunk, lanes, needed = attempt(lanes)
