@@ -9,12 +9,14 @@ import jax.numpy as jnp
 from jaxreg._backend.fusion import stored_on_gpu
 from jaxreg._backend.reductions import sums
 from jaxreg._core.arguments import limit
+from jaxreg._core.packing import Blocks
 from jaxreg._core.selection import Where
 from jaxreg.penalties.euclidean import norm_near, step_into_ball, within_norms
 from jaxreg.penalties.groups import excess
 from jaxreg.penalties.penalty import Penalty, single
 from jaxreg.penalties.settings import Setting, setting
 from jaxreg.penalties.term import Arrays, JointConstraint
+from jaxreg.penalties.totals import leaf_totals
 
 
 def l1_ball(radius: Setting, *, where: Where = None) -> Penalty:
@@ -39,8 +41,8 @@ class L2Ball(JointConstraint):
     radius: Any
     name, rescales = "l2_ball", True
 
-    def violation(self, blocks: Arrays) -> jax.Array:
-        return excess(norm_near(self.radius, blocks, None), self.radius)
+    def violation(self, ws: Arrays) -> jax.Array:
+        return excess(norm_near(self.radius, Blocks(ws).join(ws), None), self.radius)
 
     def projection(self, blocks: Arrays, steps: Arrays, starts: Arrays | None) -> Arrays:
         if starts is None:
@@ -52,8 +54,8 @@ class L1Ball(JointConstraint):
     radius: Any
     name = "l1_ball"
 
-    def violation(self, blocks: Arrays) -> jax.Array:
-        return excess(sums(([jnp.abs(w)] for w in blocks), None)[0], self.radius)
+    def violation(self, ws: Arrays) -> jax.Array:
+        return excess(leaf_totals(jnp.abs, ws).sum(), self.radius)
 
     def projection(self, blocks: Arrays, steps: Arrays, starts: Arrays | None) -> Arrays:
         """`step·max(|w|/step - θ, 0)` with the sign of w, for the θ that spends the radius.
@@ -61,8 +63,8 @@ class L1Ball(JointConstraint):
         θ is held as a float and a correction: alone it could not cut 1e20 down to 0.5.
         """
         radius = jnp.minimum(self.radius, jnp.finfo(self.radius.dtype).max)
-        blocks, steps = stored_on_gpu((blocks, steps)) if steps[0].ndim else (blocks, steps)
         bounds = _bounds(*jax.lax.stop_gradient((blocks, steps, radius, starts)))
+        blocks, steps = stored_on_gpu((blocks, steps)) if steps[0].ndim else (blocks, steps)
         level, surplus, rate = _level(*bounds, blocks, steps, radius)
         is_inside = (level == 0) & (surplus <= 0)
         correction = jnp.where(is_inside, 0, surplus) / jnp.where(rate == 0, 1, rate)

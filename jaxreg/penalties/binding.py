@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,15 @@ from jaxreg._core.arguments import without_gradient
 from jaxreg._core.dtypes import cast_like, total, wide_dtype, widen
 from jaxreg._core.leaves import Leaves, Mask, pick, put
 from jaxreg.penalties.settings import ByPath
-from jaxreg.penalties.term import Arrays, JointConstraint, Stage, Term
+from jaxreg.penalties.term import NEAR_LIMIT, Arrays, JointConstraint, Stage, Term
+
+
+class Limit(NamedTuple):
+    """A constraint, and whether the present weights break it, or are at least near to it."""
+
+    term: Term
+    is_broken: jax.Array
+    is_near: jax.Array
 
 
 @jax.tree_util.register_dataclass
@@ -28,6 +36,9 @@ class Binding:
 
     @classmethod
     def of(cls, terms: Sequence[Term], masks: Sequence[Mask], leaves: Leaves) -> "Binding":
+        # An empty leaf adds nothing to a penalty, and breaks no constraint.
+        is_filled = [0 not in getattr(w, "shape", ()) for w in leaves.values]
+        masks = [tuple(map(min, mask, is_filled)) for mask in masks]
         selected = tuple(map(any, zip(*masks, strict=True)))
         pairs = [(_fitted(t, m, leaves), m) for t, m in zip(terms, masks, strict=True) if any(m)]
         pairs.sort(key=lambda pair: pair[0].stage)
@@ -43,7 +54,7 @@ class Binding:
                 own = without_gradient(f"{refusal}. {advice}", own)
             if term.is_constraint:
                 violation = _violation(term, own)
-                parts.append(jnp.where(violation > _tolerance(own), jnp.inf, 0 * violation))
+                parts.append(jnp.where(violation > _tolerance(own), jnp.inf, 0 * abs(violation)))
             else:
                 parts += term.values(list(map(widen, own)))
         return total(parts)
@@ -64,20 +75,21 @@ class Binding:
             for terms, w in zip(self.by_leaf(ws), ws, strict=True)
         ]
 
-    def scales(self, scales: Arrays) -> Arrays:
-        """An adaptive optimizer's denominators, such that each term's prox is exact and safe."""
+    def limits(self, params: Arrays) -> list[Limit | None]:
+        """For each leaf, the constraint that ties its entries to each other, if there is one."""
+        found: list[Limit | None] = [None] * len(params)
         for term, mask in self._pairs():
-            scales = put(scales, mask, term.scales(pick(scales, mask)))
-        return scales
-
-    def outside(self, params: Arrays) -> list[Any]:
-        """For each leaf, whether it breaks a constraint whose projection could wipe out entries."""
-        flags: list[Any] = [False] * len(params)
-        for term, mask in self._pairs():
-            if term.is_constraint and not (term.is_elementwise or term.rescales):
+            if term.is_constraint and not term.is_elementwise:
                 own = pick(params, mask)
-                flags = put(flags, mask, [_violation(term, own) > _tolerance(own)] * len(own))
-        return flags
+                violation = _violation(term, own)
+                limit = Limit(term, violation > _tolerance(own), violation > -NEAR_LIMIT)
+                found = put(found, mask, [limit] * len(own))
+        return found
+
+    def making_room(self, ws: Arrays, is_early: Any) -> "Binding":
+        """`Term.making_room`, for each term."""
+        terms = tuple(term.making_room(pick(ws, mask), is_early) for term, mask in self._pairs())
+        return dataclasses.replace(self, terms=terms)
 
     def by_leaf(self, ws: Arrays) -> list[list[Term]]:
         """For each leaf, the terms that select it, with their settings for that leaf."""
@@ -162,7 +174,7 @@ def _violation(term: Term, params: Arrays) -> jax.Array:
     term, ws = jax.lax.stop_gradient((term, list(map(widen, params))))
     dtype = np.result_type(*map(wide_dtype, ws))
     worst = functools.reduce(jnp.maximum, [part.astype(dtype) for part in term.values(ws)])
-    return jnp.clip(worst, 0, 1)
+    return jnp.clip(worst, -1, 1)
 
 
 def _tolerance(params: Arrays) -> float:

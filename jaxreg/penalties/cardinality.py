@@ -1,13 +1,12 @@
 """The constraint of at most k non-zeros."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxreg._backend.fusion import stored_on_cpu, stored_on_gpu
-from jaxreg._backend.reductions import sums
 from jaxreg._core import arguments
 from jaxreg._core.display import is_traced
 from jaxreg._core.dtypes import cast_like
@@ -16,6 +15,7 @@ from jaxreg.penalties.order_statistics import largest_entries
 from jaxreg.penalties.penalty import Penalty, single
 from jaxreg.penalties.settings import Setting, setting
 from jaxreg.penalties.term import Arrays, JointConstraint, LeafTerm, positive
+from jaxreg.penalties.totals import leaf_totals
 
 _MOST_ENTRIES = 2**31 - 1
 
@@ -30,7 +30,8 @@ def top_k(
     """The constraint of at most `k` non-zeros, or that `fraction` of the entries.
 
     They are counted over all the selected leaves together, unless `per_leaf`. The projection
-    keeps the largest entries, and never more than `k`, ties or not.
+    keeps the largest entries, and never more than `k`, ties or not. In training, a leaf that is
+    all zero is given room, so that a zero-initialized layer can learn.
 
     >>> print(jaxreg.top_k(2).prox(jnp.array([1.0, -3.0, 0.5, 2.0]), 1.0))
     [ 0. -3.  0.  2.]
@@ -45,13 +46,12 @@ def top_k(
 class TopK(JointConstraint):
     k: Any
     fraction: Any
-    name, is_convex = "top_k", False
+    name, is_convex, ranks_weights = "top_k", False, True
 
-    def violation(self, blocks: Arrays) -> jax.Array:
-        rows = ([jnp.isnan(w).astype(jnp.int32), (w != 0).astype(jnp.int32)] for w in blocks)
-        lost, nonzeros = sums(rows, None)
-        k, validity = self._budget(blocks, lost == 0)
-        return cast_like(nonzeros > k, validity) * validity
+    def violation(self, ws: Arrays) -> jax.Array:
+        k, validity = self._budget(ws, leaf_totals(jnp.abs, ws).sum() >= 0)
+        is_broken, is_off = _nonzeros(ws).sum(dtype=k.dtype) > k, k == sum(w.size for w in ws)
+        return jnp.where(is_off, -1, cast_like(is_broken, validity)) * validity
 
     def projection(self, blocks: Arrays, steps: Arrays, starts: Arrays | None) -> Arrays:
         # Zeroing an entry costs w²/step.
@@ -63,12 +63,23 @@ class TopK(JointConstraint):
         validity = self._budget(blocks, top >= 0)[1]
         return [validity * jnp.where(keep, w, 0) for keep, w in zip(kept, blocks, strict=True)]
 
-    def scales(self, scales: Arrays) -> Arrays:
-        # Or weights without a gradient yet would all be dropped first, whatever their size.
-        size = sum(x.size for x in scales)
-        mean = sums(([cast_like(x, scales[0])] for x in scales), None, is_costly=True)[0] / size
-        least = stored_on_cpu(jnp.where(self._k(size)[0] < size, mean, 0))
-        return [jnp.maximum(x, cast_like(least, x)) for x in scales]
+    def making_room(self, ws: Arrays, is_early: Any) -> Self:
+        """A smaller budget, which leaves places free for the leaves that are all zero.
+
+        One step from zero makes no weight large enough to take another's place, so such a leaf
+        could never train. It is left its share of k whenever weights must be dropped anyway, and
+        if the budget is full while `is_early`. In the next step the free places are filled.
+        """
+        if len(ws) == 1:
+            return self
+        counts = _nonzeros(ws)
+        sizes = np.array([w.size for w in ws], np.int32)
+        k, size = self._k(int(sizes.sum()))[0], float(max(sizes.sum(), 1))
+        share = jnp.where(counts == 0, sizes, 0).sum().astype(np.float32) / size
+        free = jnp.minimum(jnp.ceil(share * k.astype(np.float32)).astype(k.dtype), k - 1)
+        used = counts.sum(dtype=k.dtype)
+        is_full = ((used > k) | ((used == k) & is_early)) & (k > 0)
+        return type(self)(stored_on_cpu(jnp.where(is_full, k - free, k)), self.fraction)
 
     def check(self, paths: list[str], ws: list[Any]) -> None:
         size = sum(map(np.size, ws))
@@ -94,7 +105,7 @@ class TopK(JointConstraint):
 class TopKPerLeaf(LeafTerm):
     k: Any
     fraction: Any
-    name, is_constraint, is_convex = "top_k_per_leaf", True, False
+    name, is_constraint, is_convex, ranks_weights = "top_k_per_leaf", True, False, True
 
     def value(self, w: jax.Array) -> jax.Array:
         return self._joint().violation([w])
@@ -105,15 +116,16 @@ class TopKPerLeaf(LeafTerm):
     def warm_prox(self, w: jax.Array, step: jax.Array, start: jax.Array) -> jax.Array:
         return self._joint().projection([w], [positive(step)], [start])[0]
 
-    def scales(self, scales: Arrays) -> Arrays:
-        return [self._joint().scales([x])[0] for x in scales]
-
     def check(self, paths: list[str], ws: list[Any]) -> None:
         for path, w in zip(paths, ws, strict=True):
             self._joint().check([path], [w])
 
     def _joint(self) -> TopK:
         return TopK(self.k, self.fraction)
+
+
+def _nonzeros(ws: Arrays) -> jax.Array:
+    return leaf_totals(lambda w: (w != 0).astype(jnp.int32), ws)
 
 
 def _nearest_whole(name: str, value: Any) -> Any:

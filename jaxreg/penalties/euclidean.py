@@ -12,9 +12,10 @@ import jax.numpy as jnp
 
 from jaxreg._backend.reductions import Axes, largest, sums
 from jaxreg._core.dtypes import root
-from jaxreg.penalties.term import Arrays
+from jaxreg.penalties.term import NEAR_LIMIT, Arrays
 
 _MOST_ITERATIONS = 100
+_LONGEST_STEP = 2  # In mean steps of the group.
 
 
 def norm(arrays: Arrays, axes: Axes) -> jax.Array:
@@ -65,6 +66,9 @@ def step_into_ball(ws: Arrays, steps: Arrays, starts: Arrays, radius: Any, axes:
     λ is the multiplier of the constraint once it is linearized at `starts`, as in sequential
     quadratic programming. Scaling onto the sphere then removes an error that is of second order in
     the step. The fixed points are those of the exact projection.
+
+    A weight without a gradient has by far the longest step, and would pay for the growth of all the
+    others. So near the sphere, a long step is cut short for the move and the projection alike.
     """
     if _is_uniform(steps):
         return within_norms(ws, steps, None, radius, axes)
@@ -74,7 +78,13 @@ def step_into_ball(ws: Arrays, steps: Arrays, starts: Arrays, radius: Any, axes:
     excess = overlap - radius * radius / 2
     is_active = (excess > 0) & (excess < jnp.inf)
     multiplier = _ratio(jnp.where(is_active, excess, 0), weight)
-    shrunk = [w / (1 + multiplier * step) for w, step in zip(ws, steps, strict=True)]
+    # `overlap` is about half of the squared norm, and `weight` over that norm is the mean step.
+    is_near = (overlap > (radius * (1 - NEAR_LIMIT)) ** 2 / 2) & (radius > 0) & (weight > 0)
+    per_longest = jnp.where(is_near, _ratio(radius * radius / _LONGEST_STEP, weight), 0)
+
+    overs = [jnp.maximum(step * per_longest - 1, 0) for step in steps]
+    rows = zip(starts, ws, steps, overs, strict=True)
+    shrunk = [(w + over * x) / (1 + over + multiplier * step) for x, w, step, over in rows]
     length = root(*sums(([w * w] for w in shrunk), axes, is_costly=True))
     is_inside = (length < radius) & ~is_active
     factor = jnp.where(is_inside, 1, _ratio(radius, jnp.where(is_inside, radius, length)))

@@ -155,5 +155,5 @@ class MinMaxNorm(_Groups):
 
 
 def excess(size: jax.Array, most: jax.Array) -> jax.Array:
-    """By what fraction the largest of `size` is above `most`."""
-    return jnp.max(jnp.where(size <= most, 0, size / most - 1), initial=0)
+    """By what fraction the largest of `size` is above `most`. It is negative if all are below."""
+    return jnp.max(jnp.where(size == most, 0, size / most - 1), initial=-1)

@@ -57,6 +57,9 @@ class _Flattening(LeafTerm):
     def slope(self, w: jax.Array) -> jax.Array:
         return self.strength
 
+    def steady_slope(self, w: jax.Array) -> jax.Array:
+        return jnp.zeros_like(self.strength)  # All but the smallest weights are on the flat part.
+
 
 class MCP(_Flattening):
     name = "mcp"
@@ -103,3 +106,6 @@ class L0(LeafTerm):
 
     def slope(self, w: jax.Array) -> jax.Array:
         return root(2 * self.strength)
+
+    def steady_slope(self, w: jax.Array) -> jax.Array:
+        return self.strength  # What it gains by removing a weight of size 1.

@@ -8,12 +8,15 @@ from typing import Any, ClassVar, Self, dataclass_transform
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxreg._core.arguments import taint
 from jaxreg._core.dtypes import cast_like, is_float, root
 from jaxreg._core.packing import Blocks, map_stacked
 
 type Arrays = list[jax.Array]
+
+NEAR_LIMIT = 0.2  # Weights within this fraction of a limit may reach it in one step.
 
 
 class Stage(enum.IntEnum):
@@ -41,6 +44,7 @@ class Term(abc.ABC):
     is_elementwise: ClassVar[bool] = False
     takes_one_step: ClassVar[bool] = False  # Per leaf: its prox knows no diagonal metric.
     rescales: ClassVar[bool] = False  # Given `starts` of zeros, it projects by scaling down.
+    ranks_weights: ClassVar[bool] = False  # It keeps or drops each weight whole.
     is_flat: ClassVar[bool] = False  # Piecewise constant, so that its gradient would mislead.
 
     def __init_subclass__(cls) -> None:
@@ -60,7 +64,10 @@ class Term(abc.ABC):
 
     @abc.abstractmethod
     def values(self, ws: Arrays) -> Arrays:
-        """Parts that add up to the value. For a constraint: violations, relative to its limit."""
+        """Parts that add up to the value.
+
+        For a constraint they are violations, relative to its limit, and may be negative inside it.
+        """
 
     @abc.abstractmethod
     def proxes(self, ws: Arrays, steps: Arrays, starts: Arrays | None) -> Arrays:
@@ -74,13 +81,20 @@ class Term(abc.ABC):
         """The size of the term's gradient at a coordinate of one leaf, or of its kink at zero."""
         return cast_like(0, w)
 
-    def scales(self, scales: Arrays) -> Arrays:
-        """An adaptive optimizer's denominators, made fit for this term's prox."""
-        if not self.takes_one_step:
-            return scales
-        # Each leaf's root mean square, unless a strength of 0 makes the prox needless.
+    def steady_slope(self, w: jax.Array) -> jax.Array:
+        """The part of `slope` that goes on shrinking a weight, step after step."""
+        return self.slope(w)
+
+    def shared(self, x: jax.Array) -> jax.Array:
+        """One leaf's denominators, as their root mean square if the prox takes one step size."""
+        if not self.takes_one_step or not x.ndim:
+            return x
         is_off = vars(self).get("strength", 1) == 0
-        return [jnp.where(is_off, x, root(jnp.mean(jnp.square(x)))) for x in scales]
+        return jnp.where(is_off, x, root(jnp.mean(jnp.square(x))))
+
+    def making_room(self, ws: Arrays, is_early: Any) -> Self:
+        """The term for a training step that begins at `ws`. See `TopK`."""
+        return self
 
     def check(self, paths: list[str], ws: list[Any]) -> None:  # noqa: B027
         """Raise if the term does not fit the leaves that it selects."""
@@ -128,21 +142,22 @@ class LeafTerm(Term):
 
 
 class JointConstraint(Term):
-    """A constraint on all its leaves together. It gets them in blocks of any shape."""
+    """A constraint on all its leaves together. It projects them in blocks of any shape."""
 
     is_constraint = True
 
     @abc.abstractmethod
-    def violation(self, blocks: Arrays) -> jax.Array: ...
+    def violation(self, ws: Arrays) -> jax.Array: ...
 
     @abc.abstractmethod
     def projection(self, blocks: Arrays, steps: Arrays, starts: Arrays | None) -> Arrays: ...
 
     def values(self, ws: Arrays) -> Arrays:
-        blocks = Blocks(ws).join(ws)
-        term = self.on_leaf(0, blocks[0])
+        dtype = np.result_type(*(w.dtype for w in ws))
+        ws = [w.astype(dtype) for w in ws]
+        term = self.on_leaf(0, ws[0])
         # Capped, since a fused multiply-add would turn an infinite violation into NaN.
-        return [term.tainted(jnp.minimum(term.violation(blocks), 1))]
+        return [term.tainted(jnp.minimum(term.violation(ws), 1))]
 
     def proxes(self, ws: Arrays, steps: Arrays, starts: Arrays | None) -> Arrays:
         layout = Blocks(ws)

@@ -1,10 +1,19 @@
-"""Keeping `optax.inject_hyperparams` from taking a model for a schedule, or tracing a count."""
+"""What `optax.inject_hyperparams` gets to see of a factory's arguments.
+
+Left to itself it takes a model for a schedule, traces a count, and rounds numbers to the dtype of
+the parameters. In bfloat16, a `b2` of 0.999 is 1.
+"""
 
 import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, cast
+
+import jax
+import numpy as np
+
+from jaxreg._core.dtypes import is_float, widen
 
 _STATIC = {"apply_fn", "axis_name", "decay_where", "loss", "probes", "where"}
 
@@ -19,10 +28,18 @@ class _Held:
 class _Signature(inspect.Signature):
     def bind(self, /, *args: Any, **kwargs: Any) -> inspect.BoundArguments:
         bound = super().bind(*args, **kwargs)
-        bound.arguments.update(
-            {key: _Held(x) for key, x in bound.arguments.items() if key in _STATIC}
-        )
+        bound.apply_defaults()
+        for name, value in bound.arguments.items():
+            bound.arguments[name] = _Held(value) if name in _STATIC else _unroundable(value)
         return bound
+
+
+def _unroundable(value: Any) -> Any:
+    """A number, or a schedule's numbers, as arrays of a fixed dtype, which Optax leaves alone."""
+    if callable(value) and not hasattr(value, "init"):
+        return lambda count: _unroundable(value(count))
+    is_real_array = isinstance(value, jax.Array | np.ndarray) and is_float(value)
+    return widen(value) if is_real_array or isinstance(value, float) else value
 
 
 def injectable[Factory: Callable[..., Any]](factory: Factory) -> Factory:

@@ -19,6 +19,7 @@ class Leaf(NamedTuple):
     """What a method knows of one leaf at step t = 1, 2, ..., all in at least float32.
 
     `slope` is the size of the penalty's own gradient, and 0 for a leaf that it does not select.
+    `typical_scale` is the scale of an average weight of a penalized leaf before this step, or 0.
     """
 
     param: jax.Array
@@ -26,6 +27,7 @@ class Leaf(NamedTuple):
     moments: Moments
     t: jax.Array
     slope: jax.Array
+    typical_scale: Number = 0.0
 
 
 class Move(NamedTuple):

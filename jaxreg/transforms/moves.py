@@ -7,14 +7,16 @@ Their numbers are arguments and not closed over, so that an optimizer that is bu
 import jax
 import jax.numpy as jnp
 
-from jaxreg._backend.fusion import with_siblings
 from jaxreg._core.dtypes import cast_like, root
 from jaxreg._core.types import Number
+from jaxreg.transforms.floors import NEGLIGIBLE_SLOPE
 from jaxreg.transforms.method import Leaf, Move
 
 # A weight at zero averages its gradient until the noise has this variance, in squared slopes,
 # but never over more than a fraction of the steps so far.
 _RESTING_VARIANCE, _RESTING_SPAN = 0.025, 0.2
+# A first moment that forgets no more than this share in a step takes 200 steps or more to vanish.
+_MOST_SHARE, _VANISHED = 0.25, 1e-30
 
 
 def plain(leaf: Leaf) -> Move:
@@ -36,16 +38,13 @@ def adam(b1: Number, b2: Number, eps: Number, leaf: Leaf, *, nesterov: bool = Fa
     gradient, t = leaf.gradient, leaf.t
     # Used as a factor, since XLA would store a quotient.
     unbiasing = 1 / (1 - cast_like(b2, t) ** t)
-    noise = jnp.mean(with_siblings(leaf.moments["nu"])) * unbiasing
     usual = cast_like(1 - b1, t)
-    resting = _resting_share(leaf, noise, usual)
-    share = jnp.where(leaf.param == 0, resting, usual)
-    # Never 0, but XLA must see that the mean comes first, or it copies the old moment.
-    nu_share = jnp.where((noise if resting.ndim else resting) < 0, 0, cast_like(1 - b2, t))
-    nu = _average(leaf.moments["nu"], gradient * gradient, nu_share)
+    share = jnp.where(leaf.param == 0, _resting_share(leaf, usual), usual)
+    nu = _average(leaf.moments["nu"], gradient * gradient, cast_like(1 - b2, t))
     mu = _average(leaf.moments["mu"], gradient, share)
     filled, next_filled = (1 - cast_like(b1, t) ** steps for steps in (t, t + 1))
-    move = Move(mu * (1 / filled), {"mu": mu, "nu": nu}, root(nu * unbiasing) + cast_like(eps, t))
+    size = jnp.where(_is_abandoned(leaf, mu, usual), 0, root(nu * unbiasing))
+    move = Move(mu * (1 / filled), {"mu": mu, "nu": nu}, size + cast_like(eps, t))
     if not nesterov:
         return move
     direction = _average(mu / next_filled, gradient / filled, share)
@@ -72,11 +71,22 @@ def _average(old: jax.Array, new: jax.Array, share: jax.Array) -> jax.Array:
     return share * new + (1 - share) * old
 
 
-def _resting_share(leaf: Leaf, noise: jax.Array, usual: jax.Array) -> jax.Array:
-    """The newest gradient's weight in the first moment, which keeps half that share of `noise`.
+def _is_abandoned(leaf: Leaf, mu: jax.Array, share: jax.Array) -> jax.Array:
+    """Whether a weight under a negligible penalty has had no gradient for hundreds of steps.
+
+    It then counts as one that never had any. Its second moment would take thousands of steps to
+    say so, and once the loss has converged, the other weights' moments decay along with it.
+    """
+    applies = (leaf.slope > 0) & (leaf.slope < NEGLIGIBLE_SLOPE) & (share <= _MOST_SHARE)
+    return jnp.abs(mu) < jnp.where(applies, _VANISHED, 0)
+
+
+def _resting_share(leaf: Leaf, usual: jax.Array) -> jax.Array:
+    """The newest gradient's weight in the first moment, which keeps half that share of the noise.
 
     It must not depend on that gradient, or skewed noise would move the fixed points.
     """
+    noise = jnp.square(leaf.typical_scale)
     needed = 2 * _RESTING_VARIANCE * jnp.square(leaf.slope)
     is_noisy = (needed > 0) & (needed < usual * noise)
     quiet = jnp.clip(needed / jnp.where(is_noisy, noise, 1), 1 / (_RESTING_SPAN * leaf.t), usual)

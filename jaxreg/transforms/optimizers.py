@@ -65,6 +65,9 @@ def prox_adam(
     A weight that the penalty holds at zero averages its gradient for longer than `b1` says, so
     that minibatch noise does not knock it off. The fixed points stay those of loss + penalty.
 
+    The denominator has a floor, so that a weak penalty does not erase a frozen layer or an
+    embedding row that no batch has held. At strength 0 there is none, and this is `optax.adam`.
+
     >>> optimizer, w = jaxreg.prox_adam(0.5, jaxreg.l1(1.0)), jnp.array([2.0, 0.25])
     >>> updates, _ = optimizer.update(jnp.zeros(2), optimizer.init(w), w)
     >>> print(optax.apply_updates(w, updates))

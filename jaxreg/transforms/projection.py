@@ -13,10 +13,18 @@ from jaxreg._core.leaves import Leaves, pick
 from jaxreg._core.types import Number, PyTree
 from jaxreg.penalties.binding import Binding
 from jaxreg.penalties.penalty import Penalty, require_prox
+from jaxreg.transforms.injection import injectable
 from jaxreg.transforms.landing import rounded, toward
-from jaxreg.transforms.requirements import bound_for_prox, now, required_params, schedule_state
+from jaxreg.transforms.requirements import (
+    bound_for_prox,
+    now,
+    require_own_weights,
+    required_params,
+    schedule_state,
+)
 
 
+@injectable
 def project(
     constraint: Penalty, *, rate: Number | None = None
 ) -> optax.GradientTransformationExtraArgs:
@@ -39,6 +47,7 @@ def project(
     rate = None if rate is None else fraction("rate", rate)
 
     def init(params: PyTree) -> Any:
+        require_own_weights("project", constraint)
         bound_for_prox(constraint.at(0), Leaves.of(params))  # What is wrong fails now.
         return schedule_state(constraint)
 
@@ -64,7 +73,7 @@ def _project(binding: Binding, params: list[jax.Array], given: list[Any], rate: 
     steps = [
         cast_like(0, w) if u is None else ones[w.dtype] for u, w in zip(given, ws, strict=True)
     ]
-    targets, terms = binding.prox(moved, steps), binding.by_leaf(ws)
+    targets, terms = binding.making_room(ws, False).prox(moved, steps), binding.by_leaf(ws)
     if rate is not None:
         targets = [
             v + cast_like(1 - rate, v) * (x - v) for x, v in zip(moved, targets, strict=True)

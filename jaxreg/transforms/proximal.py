@@ -16,7 +16,7 @@ from jaxreg.penalties.settings import Setting, at_step, setting
 from jaxreg.transforms.injection import injectable
 from jaxreg.transforms.method import Method
 from jaxreg.transforms.proximal_step import Held, proximal_step
-from jaxreg.transforms.requirements import bound_for_prox, required_params
+from jaxreg.transforms.requirements import bound_for_prox, require_own_weights, required_params
 
 
 class ProximalState(NamedTuple):
@@ -45,6 +45,13 @@ def proximal(
     >>> print(w + optimizer.update(jnp.zeros(2), optimizer.init(w), w)[0])
     [1.5 0. ]
     """
+    if not isinstance(method, Method):
+        raise ValueError(
+            f"proximal takes a jaxreg.Method, got {type(method).__name__}. A prox needs the step "
+            "size of each weight, which an Optax optimizer does not report, and which one that "
+            "mixes a leaf's entries, such as Muon, does not have. Chain jaxreg.add_penalty before "
+            "that optimizer or jaxreg.project after it, or use jaxreg.prox_adam for exact zeros"
+        )
     require_prox(penalty)
     if weight_decay is None and decay_where is not None:
         raise ValueError("decay_where picks the leaves for weight_decay, which is not given")
@@ -52,9 +59,11 @@ def proximal(
     advance = method.advance
     if not isinstance(advance, jax.tree_util.Partial):
         advance = jax.tree_util.Partial(Snapshot(advance))
+    initial = dict(method.moments)
     decays = None if weight_decay is None else setting("weight_decay", weight_decay)
 
     def init(params: PyTree) -> ProximalState:
+        require_own_weights(method.name, penalty)
         leaves = Leaves.of(params)
         bound_for_prox(penalty.at(0), leaves)  # What is wrong fails now.
         decayed.mask(leaves)
@@ -87,7 +96,7 @@ def proximal(
         ]
         binding = bound_for_prox(penalty.at(state.count), leaves).on(positions)
         chosen = tuple(pick(decayed.mask(leaves), trained))
-        results = proximal_step(advance, binding, held, chosen, count, rate, decay)
+        results = proximal_step(advance, initial, binding, held, chosen, count, rate, decay)
         rest = [
             None if g is None or own else jnp.zeros_like(w)
             for g, w, own in zip(gradients, leaves.values, trained, strict=True)

@@ -6,15 +6,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 
 from jaxreg._backend.fusion import with_siblings
 from jaxreg._backend.platform import is_cpu
 from jaxreg._backend.recomputation import without_large_temporaries
-from jaxreg._core.dtypes import cast_like, widen
+from jaxreg._core.dtypes import cast_like, wide_dtype, widen
 from jaxreg._core.leaves import Mask, pick, put
 from jaxreg._core.packing import map_stacked
-from jaxreg.penalties.binding import Binding
+from jaxreg.penalties.binding import Binding, Limit
 from jaxreg.penalties.term import Arrays, JointConstraint, Term
+from jaxreg.transforms import floors
 from jaxreg.transforms.landing import rounded, toward
 from jaxreg.transforms.method import Leaf, Moments, Move
 
@@ -31,11 +34,13 @@ class Held(NamedTuple):
     param: jax.Array
     gradient: jax.Array | None
     moments: Moments
+    typical: floors.Typical | None = None
 
 
-@functools.partial(jax.jit, static_argnums=3, inline=True)
+@functools.partial(jax.jit, static_argnums=4, inline=True)
 def proximal_step(
     advance: Callable[[Leaf], Move],
+    initial: Moments,
     binding: Binding,
     held: list[Held],
     decayed: Mask,
@@ -43,7 +48,10 @@ def proximal_step(
     rate: jax.Array,
     decay: jax.Array | None,
 ) -> list[Result]:
-    """The update and the moments of each leaf. `advance` must be a pytree."""
+    """The update and the moments of each leaf. `advance` must be a pytree.
+
+    `initial` has the first value of each moment.
+    """
 
     def step(binding: Binding, held: list[Held], decays: list[Any]) -> list[Result]:
         if all(term.is_elementwise for term in binding.terms):
@@ -54,6 +62,7 @@ def proximal_step(
     positions = range(len(held))
     own = [binding.on([i]) for i in positions]
     stacks_all = len(held) > _MOST_UNSTACKED and is_cpu()
+    held = _with_typical_scales(advance, initial, own, held, count)
     stacked = [
         not is_joined and (stacks_all or not all(term.is_elementwise for term in each.terms))
         for is_joined, each in zip(binding.joined(), own, strict=True)
@@ -67,6 +76,37 @@ def proximal_step(
     return put(put(held, stacked, in_stacks), rest, together)
 
 
+def _with_typical_scales(
+    advance: Callable[[Leaf], Move],
+    initial: Moments,
+    bindings: list[Binding],
+    held: list[Held],
+    count: jax.Array,
+) -> list[Held]:
+    """`held`, with the typical scales of the leaves whose prox depends on the size of the step."""
+    has_frozen = any(x.gradient is None and b.terms for x, b in zip(held, bindings, strict=True))
+    chosen = [
+        leaf.gradient is not None and any(_needs_floor(term, has_frozen) for term in each.terms)
+        for leaf, each in zip(held, bindings, strict=True)
+    ]
+    if not (own := pick(held, chosen)):
+        return held
+    params = [leaf.param for leaf in own]
+    t = count.astype(np.result_type(*map(wide_dtype, params)))
+    found = floors.typical_scales(advance, initial, [leaf.moments for leaf in own], params, t)
+    if found is None:
+        return held
+    typical = [optax.tree.cast(x, wide_dtype(w)) for x, w in zip(found, params, strict=True)]
+    return put(held, chosen, [x._replace(typical=y) for x, y in zip(own, typical, strict=True)])
+
+
+def _needs_floor(term: Term, has_frozen: bool) -> bool:
+    """Clipping ignores the step, and a warm start that rescales limits the steps by itself."""
+    if term.rescales:
+        return has_frozen and isinstance(term, JointConstraint)
+    return not (term.is_constraint and (term.is_elementwise or term.takes_one_step))
+
+
 def _step(
     advance: Callable[[Leaf], Move],
     count: jax.Array,
@@ -78,17 +118,9 @@ def _step(
     ws, chosen = [widen(leaf.param) for leaf in held], binding.selected
     starts = pick(ws, chosen)
     slopes = put([cast_like(0, w) for w in ws], chosen, binding.slopes(starts))
-    moves = [
-        Move(jnp.zeros_like(w), moments, gain=0.0)
-        if gradient is None
-        else _advance(
-            advance,
-            Leaf(w, with_siblings(cast_like(gradient, w)), moments, cast_like(count, w), slope),
-        )
-        for w, (_, gradient, moments), slope in zip(ws, held, slopes, strict=True)
-    ]
-    rates = _rates(binding, [leaf.param for leaf in held], moves, slopes, count, rate)
+    moves = [_move(advance, count, *pair) for pair in zip(held, slopes, strict=True)]
     terms = put([[]] * len(ws), chosen, binding.by_leaf(starts))
+    rates = _rates(binding, held, terms, moves, slopes, count, rate)
     updates = [-own * move.direction for own, move in zip(rates, moves, strict=True)]
     for i, decay in enumerate(decays):
         if decay is not None and held[i].gradient is not None:
@@ -100,7 +132,9 @@ def _step(
     # A warm start may scale all of a constraint's leaves, which a frozen one would not follow.
     is_warm = all(leaf.gradient is not None for leaf in pick(held, chosen))
     warm_starts = [_warm_start(*pair, count) for pair in zip(starts, own_terms, strict=True)]
-    targets = binding.prox(moved, pick(steps, chosen), warm_starts if is_warm else None)
+    targets = binding.making_room(starts, count <= 2).prox(
+        moved, pick(steps, chosen), warm_starts if is_warm else None
+    )
     updates = put(updates, chosen, list(map(_update, own_terms, starts, moving, moved, targets)))
     return [
         (None if leaf.gradient is None else rounded(leaf.param, update, count, own), move.moments)
@@ -116,40 +150,73 @@ def _warm_start(w: jax.Array, terms: list[Term], count: jax.Array) -> jax.Array:
 def _update(
     terms: list[Term], w: jax.Array, update: jax.Array, moved: jax.Array, target: jax.Array
 ) -> jax.Array:
-    # To keep the unrounded update until a search over all the leaves ends would double its memory.
-    is_joint = any(isinstance(term, JointConstraint) for term in terms)
-    return target - w if is_joint else toward(w, update, moved, target)
+    # To keep the unrounded update until a constraint has measured the weights would cost a pass
+    # over memory, or as much memory again.
+    is_late = any(term.rescales or isinstance(term, JointConstraint) for term in terms)
+    return target - w if is_late else toward(w, update, moved, target)
 
 
 # Jitted, so that leaves of one shape are traced once.
 @functools.partial(jax.jit, inline=True)
-def _advance(advance: Callable[[Leaf], Move], leaf: Leaf) -> Move:
-    return advance(leaf)
+def _move(advance: Callable[[Leaf], Move], count: jax.Array, leaf: Held, slope: jax.Array) -> Move:
+    w = widen(leaf.param)
+    if leaf.gradient is None:
+        return Move(jnp.zeros_like(w), leaf.moments, gain=0.0)
+    gradient, typical = with_siblings(cast_like(leaf.gradient, w)), cast_like(0, w)
+    if leaf.typical is not None:
+        typical = leaf.typical.leaf
+        # Never 0, but XLA must see that the moments' means come first, or it copies the moments.
+        gradient *= jnp.minimum(typical, 0) + 1
+    return advance(Leaf(w, gradient, leaf.moments, cast_like(count, w), slope, typical))
 
 
 def _rates(
     binding: Binding,
-    params: Arrays,
+    held: list[Held],
+    terms: list[list[Term]],
     moves: list[Move],
     slopes: Arrays,
     count: jax.Array,
     rate: jax.Array,
 ) -> Arrays:
-    """`rate/scale` for each leaf. Any positive scale keeps the fixed points, so take a safe one.
+    """`rate/scale` for each leaf, with the floors that keep the prox from erasing weights.
 
-    A weight that has had no gradient yet has a scale near 0, and its prox would wipe it. So the
-    scale is at least the penalty's slope, and a start outside a constraint is only projected.
+    The first step from outside a constraint has a rate of 0, so that it only projects.
     """
     if all(move.scale is None for move in moves):
         return [cast_like(rate, slope) for slope in slopes]
-    scales = [
-        jnp.maximum(1 if move.scale is None else move.scale, slope) + jnp.zeros_like(move.direction)
-        for move, slope in zip(moves, slopes, strict=True)
-    ]
     chosen = binding.selected
-    scales = put(scales, chosen, binding.scales(pick(scales, chosen)))
-    outside = put([False] * len(moves), chosen, binding.outside(pick(params, chosen)))
-    return [
-        cast_like(rate if waits is False else rate * jnp.where(waits & (count == 1), 0, 1), x) / x
-        for waits, x in zip(outside, scales, strict=True)
-    ]
+    limits = put([None] * len(held), chosen, binding.limits([x.param for x in pick(held, chosen)]))
+    rates, has_frozen = [], any(leaf.gradient is None for leaf in pick(held, chosen))
+    for leaf, own, move, slope, limit in zip(held, terms, moves, slopes, limits, strict=True):
+        scale = _floored(leaf, own, move, slope, limit, has_frozen)
+        if limit is not None and not limit.term.rescales:
+            rates.append(
+                cast_like(rate * jnp.where(limit.is_broken & (count == 1), 0, 1), scale) / scale
+            )
+        else:
+            rates.append(cast_like(rate, scale) / scale)
+    return rates
+
+
+def _floored(
+    leaf: Held,
+    terms: list[Term],
+    move: Move,
+    slope: jax.Array,
+    limit: Limit | None,
+    has_frozen: bool,
+) -> jax.Array:
+    w = widen(leaf.param)
+    scale = cast_like(1 if move.scale is None else move.scale, w) + jnp.zeros_like(w)
+    steady = sum((term.steady_slope(w) for term in terms), cast_like(0, w))
+    for term in terms:
+        scale, slope, steady = map(term.shared, (scale, slope, steady))
+    least = slope
+    if leaf.typical is not None:
+        if not all(term.is_constraint for term in terms):
+            least = jnp.maximum(least, floors.for_penalty(scale, steady, leaf.typical))
+        if limit is not None and _needs_floor(limit.term, has_frozen):
+            floor = floors.for_constraint(scale, limit.term, leaf.typical)
+            least = jnp.maximum(least, jnp.where(limit.is_near, floor, 0))
+    return jnp.maximum(scale, least) + jnp.zeros_like(w)

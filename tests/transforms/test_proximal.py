@@ -92,7 +92,7 @@ def test_strength_zero_is_the_optax_optimizer(name, peer):
     assert_close(*(each.update(tiny, each.init(params), params)[0] for each in (ours, peer)))
 
 
-@pytest.mark.parametrize("penalty", [jaxreg.l1(1e-3), jaxreg.l2(1e-3), jaxreg.elastic_net(1, 0.5)])
+@pytest.mark.parametrize("penalty", [jaxreg.l1(0.1), jaxreg.l2(0.1), jaxreg.elastic_net(1, 0.5)])
 def test_adam_moves_a_weight_without_gradient_by_at_most_the_rate(penalty):
     w = jnp.array([1.0, -0.5, 20.0])
     moved = jnp.abs(w - descend(jaxreg.prox_adam(1e-2, penalty), lambda w: 0.0, w, 1))

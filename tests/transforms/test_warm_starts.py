@@ -15,13 +15,13 @@ SIZES = np.exp(2 * normal(*SHAPE)) * (np.arange(40) > 3)
 GRADIENTS = SIZES * (normal(STEPS, *SHAPE) + 0.5 * normal(*SHAPE, seed=1))
 
 
-def history(make, numbers, rate):
+def history(make, numbers, rate, denominators=0.1 + SIZES):
     """For each number, the weights after each step, and the exact prox of that step."""
 
     def run(number):
-        penalty, denominators = make(number), 0.1 + jnp.asarray(SIZES)
+        penalty = make(number)
         method = jaxreg.Method(
-            "fixed", {}, lambda leaf: jaxreg.Move(leaf.gradient, {}, denominators)
+            "fixed", {}, lambda leaf: jaxreg.Move(leaf.gradient, {}, jnp.asarray(denominators))
         )
         optimizer = jaxreg.proximal(method, rate, penalty)
 
@@ -50,7 +50,8 @@ def test_a_norm_step_is_feasible_and_close_to_the_exact_prox(make):
     radii = [0.0, 1e-3, 3.0, 100.0]
     errors = []
     for rate in 1e-2, 1e-3:
-        found, exact = history(make, radii, rate)
+        # No step is twice the mean, from where it would be cut short.
+        found, exact = history(make, radii, rate, 20 * np.maximum(SIZES.clip(0, 5) / 5, 0.55))
         for radius, weights in zip(radii, found, strict=True):
             assert np.linalg.norm(weights, axis=2).max() <= radius * (1 + 1e-5)
         assert_close(found[3], exact[3])

@@ -1,0 +1,132 @@
+"""Lower limits on an adaptive optimizer's denominators, which keep a prox from erasing weights.
+
+Adam divides a weight's step by the size of that weight's gradients, its scale. The prox must use
+the same step, or the fixed points move. So a penalty shrinks a weight by `rate·slope/scale` in each
+step, and without a limit even the weakest would soon erase one that gets no gradient.
+
+Any positive denominator has the same fixed points if the gradient and the prox share it, but a
+raised one also slows learning. So the floor has two levels:
+
+- A weight is idle if its gradients are too small ever to balance the penalty. It has nothing to
+  learn, and gets a high floor.
+- Any other weight gets a low floor, a fraction of the typical scale. That covers an embedding row
+  whose second moment has decayed since a batch last held it.
+
+At strength 0 there is neither. The floors depend on the scales and not on the latest gradient:
+under minibatch noise, a step size that followed the gradient would move the optimum.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxreg._backend.fusion import stored_on_cpu
+from jaxreg._core.dtypes import cast_like, root
+from jaxreg._core.packing import Blocks
+from jaxreg.penalties.term import Arrays, JointConstraint, Term
+from jaxreg.penalties.totals import leaf_totals
+from jaxreg.transforms.method import Leaf, Moments, Move
+
+# A scale from the first on is never raised above the slope, and an idle weight's is at least the
+# second. They have to be absolute: if every gradient vanishes, no other measure is left.
+_SAFE_SCALE, _LEAST_IDLE_SCALE = 1e-2, 1e-3
+# A penalty that moves a weight by this fraction of the learning rate in a step is negligible.
+_NEGLIGIBLE = 1e-4
+NEGLIGIBLE_SLOPE = _NEGLIGIBLE * _SAFE_SCALE
+# The low floor, as fractions of the typical scales. Layers differ more than one layer's weights.
+_OF_LEAF, _OF_POOL = 0.1, 0.01
+# Where weights are ranked, even a small difference in scale decides which one goes.
+_WHEN_RANKED = 0.5
+
+
+class Typical(NamedTuple):
+    """What one leaf's scales are compared with. All are scalars, known before the step's gradient.
+
+    `blank` is the scale of a weight that has never had a gradient, such as Adam's `eps`. Beyond
+    that, `leaf` is the scale for the leaf's mean moments, and `pool` is the root mean square of
+    those over the penalized leaves that have had a gradient.
+    """
+
+    blank: jax.Array
+    leaf: jax.Array
+    pool: jax.Array
+
+
+def typical_scales(
+    advance: Callable[[Leaf], Move],
+    initial: Moments,
+    moments: list[Moments],
+    params: Arrays,
+    t: jax.Array,
+) -> list[Typical] | None:
+    """One for each of `params`, from their `moments`. `None` if there is no scale."""
+    zero = jnp.zeros((), t.dtype)
+    layout, shape = Blocks([zero] * len(params)), (1,) * max(map(jnp.ndim, params))
+
+    def squared_scales(moments: Moments) -> jax.Array | None:
+        zeros = jnp.zeros(shape, t.dtype)
+        filled = {name: jnp.full(shape, x, t.dtype) for name, x in moments.items()}
+        scale = advance(Leaf(zeros + 1, zeros, filled, t, zero, zero)).scale
+        return None if scale is None else jnp.square(cast_like(scale, t))
+
+    blank = squared_scales(initial)
+    if blank is None:
+        return None
+    sizes = cast_like([float(jnp.size(w)) for w in params], t)
+    means = {
+        name: leaf_totals(lambda x: x, [cast_like(own[name], t) for own in moments]) / sizes
+        for name in initial
+    }
+    gained = jax.vmap(lambda x: jnp.mean(squared_scales(x) - blank), axis_size=len(params))(means)
+    # A leaf that has diverged must not spoil the others.
+    has_gradient = (gained > _rounding(blank)) & (gained < jnp.inf)
+    squares = jnp.where(has_gradient, gained, 0)
+    sizes = jnp.where(has_gradient, sizes, 0)
+    pool = jnp.sum(squares * (sizes / jnp.maximum(sizes.sum(), 1)))
+    least, each, pool = stored_on_cpu((root(blank.min()), root(squares), root(pool)))
+    return [Typical(least, own, pool) for own in layout.split([each])]
+
+
+# Jitted, so that leaves of one shape are traced once.
+@functools.partial(jax.jit, inline=True)
+def for_penalty(scale: jax.Array, slope: jax.Array, typical: Typical) -> jax.Array:
+    """The floor under a penalty that shrinks a weight by `slope` times its step."""
+    usual = jnp.maximum(typical.leaf, typical.pool)
+    # A strength that matters to the other weights must still take an unused one to zero.
+    high = jnp.where(
+        slope < jnp.maximum(_NEGLIGIBLE * usual, NEGLIGIBLE_SLOPE),
+        jnp.maximum(usual, 1),
+        jnp.clip(jnp.where(usual > 0, usual, _SAFE_SCALE), _LEAST_IDLE_SCALE, _SAFE_SCALE),
+    )
+    low = jnp.minimum(_low_floor(typical), slope * (1 / _NEGLIGIBLE))
+    # At a fixed point away from zero the mean gradient is the slope, so the scale is at least that.
+    return jnp.where(_is_idle(scale, slope / 2, typical) & (slope > 0), high, low)
+
+
+@functools.partial(jax.jit, inline=True)
+def for_constraint(scale: jax.Array, term: Term, typical: Typical) -> jax.Array:
+    """The floor under a constraint that takes most from the weights with the longest steps."""
+    peers = typical.pool if isinstance(term, JointConstraint) else typical.leaf
+    is_idle = _is_idle(scale, _NEGLIGIBLE * peers, typical)
+    if term.ranks_weights:
+        return jnp.where(is_idle & (peers == 0), 1, _WHEN_RANKED * peers)
+    high = jnp.where(peers > 0, jnp.maximum(typical.leaf, peers), 1)
+    return jnp.where(is_idle, high, _low_floor(typical))
+
+
+def _low_floor(typical: Typical) -> jax.Array:
+    return jnp.minimum(jnp.maximum(_OF_LEAF * typical.leaf, _OF_POOL * typical.pool), _SAFE_SCALE)
+
+
+def _is_idle(scale: jax.Array, gradient: jax.Array, typical: Typical) -> jax.Array:
+    """Whether a weight's gradients have been smaller than `gradient`."""
+    blank = jnp.square(typical.blank)
+    most = blank + _rounding(blank) + jnp.square(gradient)
+    return jnp.square(scale) <= jnp.minimum(most, _SAFE_SCALE**2)
+
+
+def _rounding(square: jax.Array) -> jax.Array:
+    return 8 * float(jnp.finfo(square.dtype).eps) * square.min()
