@@ -82,7 +82,7 @@ def step_into_ball(ws: Arrays, steps: Arrays, starts: Arrays, radius: Any, axes:
     is_near = (overlap > (radius * (1 - NEAR_LIMIT)) ** 2 / 2) & (radius > 0) & (weight > 0)
     per_longest = jnp.where(is_near, _ratio(radius * radius / _LONGEST_STEP, weight), 0)
 
-    overs = [jnp.maximum(step * per_longest - 1, 0) for step in steps]
+    overs = [jnp.where(step * per_longest > 1, step * per_longest - 1, 0) for step in steps]
     rows = zip(starts, ws, steps, overs, strict=True)
     shrunk = [(w + over * x) / (1 + over + multiplier * step) for x, w, step, over in rows]
     length = root(*sums(([w * w] for w in shrunk), axes, is_costly=True))

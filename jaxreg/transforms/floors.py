@@ -26,7 +26,9 @@ import jax.numpy as jnp
 from jaxreg._backend.fusion import stored_on_cpu
 from jaxreg._core.dtypes import cast_like, root
 from jaxreg._core.packing import Blocks
-from jaxreg.penalties.term import Arrays, JointConstraint, Term
+from jaxreg._core.types import Number
+from jaxreg.penalties.binding import Limit
+from jaxreg.penalties.term import Arrays, JointConstraint
 from jaxreg.penalties.totals import leaf_totals
 from jaxreg.transforms.method import Leaf, Moments, Move
 
@@ -92,40 +94,60 @@ def typical_scales(
 
 # Jitted, so that leaves of one shape are traced once.
 @functools.partial(jax.jit, inline=True)
-def for_penalty(scale: jax.Array, slope: jax.Array, typical: Typical) -> jax.Array:
-    """The floor under a penalty that shrinks a weight by `slope` times its step."""
+def under_penalty(
+    scale: jax.Array, slope: jax.Array, steady_slope: jax.Array, typical: Typical
+) -> jax.Array:
+    """`scale`, raised to its floor. The slopes are those of the penalty's `Term`s."""
     usual = jnp.maximum(typical.leaf, typical.pool)
     # A strength that matters to the other weights must still take an unused one to zero.
     high = jnp.where(
-        slope < jnp.maximum(_NEGLIGIBLE * usual, NEGLIGIBLE_SLOPE),
+        steady_slope < jnp.maximum(_NEGLIGIBLE * usual, NEGLIGIBLE_SLOPE),
         jnp.maximum(usual, 1),
         jnp.clip(jnp.where(usual > 0, usual, _SAFE_SCALE), _LEAST_IDLE_SCALE, _SAFE_SCALE),
     )
-    low = jnp.minimum(_low_floor(typical), slope * (1 / _NEGLIGIBLE))
+    low = _smaller(steady_slope * (1 / _NEGLIGIBLE), _low_floor(typical))
     # At a fixed point away from zero the mean gradient is the slope, so the scale is at least that.
-    return jnp.where(_is_idle(scale, slope / 2, typical) & (slope > 0), high, low)
+    idle = jnp.where(steady_slope > 0, _idle_square(steady_slope / 2, typical), -1)
+    return _raised(scale, idle, _larger(slope, high), _larger(slope, low))
 
 
 @functools.partial(jax.jit, inline=True)
-def for_constraint(scale: jax.Array, term: Term, typical: Typical) -> jax.Array:
-    """The floor under a constraint that takes most from the weights with the longest steps."""
-    peers = typical.pool if isinstance(term, JointConstraint) else typical.leaf
-    is_idle = _is_idle(scale, _NEGLIGIBLE * peers, typical)
-    if term.ranks_weights:
-        return jnp.where(is_idle & (peers == 0), 1, _WHEN_RANKED * peers)
-    high = jnp.where(peers > 0, jnp.maximum(typical.leaf, peers), 1)
-    return jnp.where(is_idle, high, _low_floor(typical))
+def under_constraint(scale: jax.Array, limit: Limit, typical: Typical) -> jax.Array:
+    """`scale`, raised to its floor if the weights are near the constraint's limit."""
+    peers = typical.pool if isinstance(limit.term, JointConstraint) else typical.leaf
+    if limit.term.ranks_weights:
+        high = low = _WHEN_RANKED * peers
+    else:
+        high, low = jnp.maximum(typical.leaf, peers), _low_floor(typical)
+    idle = jnp.where(limit.is_near, _idle_square(_NEGLIGIBLE * peers, typical), -1)
+    high = jnp.maximum(jnp.where(peers > 0, high, 1), typical.blank)
+    return _raised(scale, idle, high, jnp.where(limit.is_near, low, 0))
+
+
+def _raised(scale: jax.Array, idle: jax.Array, high: jax.Array, low: jax.Array) -> jax.Array:
+    """`high` where the square of `scale` is at most `idle`, and elsewhere at least `low`."""
+    if not (idle.ndim or high.ndim or low.ndim):
+        idle, high, low = stored_on_cpu((idle, high, low))
+    return jnp.where(scale * scale <= idle, high, _larger(scale, low))
 
 
 def _low_floor(typical: Typical) -> jax.Array:
     return jnp.minimum(jnp.maximum(_OF_LEAF * typical.leaf, _OF_POOL * typical.pool), _SAFE_SCALE)
 
 
-def _is_idle(scale: jax.Array, gradient: jax.Array, typical: Typical) -> jax.Array:
-    """Whether a weight's gradients have been smaller than `gradient`."""
+def _idle_square(gradient: jax.Array, typical: Typical) -> jax.Array:
+    """The squared scale of a weight whose gradients have had this size, up to the safe scale."""
     blank = jnp.square(typical.blank)
-    most = blank + _rounding(blank) + jnp.square(gradient)
-    return jnp.square(scale) <= jnp.minimum(most, _SAFE_SCALE**2)
+    return _smaller(blank + _rounding(blank) + jnp.square(gradient), _SAFE_SCALE**2)
+
+
+# These pass on a NaN in `x` only, which takes a CPU far less work than `jnp.maximum` does.
+def _larger(x: jax.Array, y: Number) -> jax.Array:
+    return jnp.where(x < y, y, x)
+
+
+def _smaller(x: jax.Array, y: Number) -> jax.Array:
+    return jnp.where(x > y, y, x)
 
 
 def _rounding(square: jax.Array) -> jax.Array:

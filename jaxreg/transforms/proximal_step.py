@@ -189,34 +189,25 @@ def _rates(
     limits = put([None] * len(held), chosen, binding.limits([x.param for x in pick(held, chosen)]))
     rates, has_frozen = [], any(leaf.gradient is None for leaf in pick(held, chosen))
     for leaf, own, move, slope, limit in zip(held, terms, moves, slopes, limits, strict=True):
-        scale = _floored(leaf, own, move, slope, limit, has_frozen)
-        if limit is not None and not limit.term.rescales:
-            rates.append(
-                cast_like(rate * jnp.where(limit.is_broken & (count == 1), 0, 1), scale) / scale
-            )
-        else:
-            rates.append(cast_like(rate, scale) / scale)
+        has_floor = limit is not None and _needs_floor(limit.term, has_frozen)
+        scale = _floored(leaf, own, move, slope, limit if has_floor else None)
+        waits = limit is not None and not limit.term.rescales and limit.is_broken & (count == 1)
+        rates.append(cast_like(rate * jnp.where(waits, 0, 1), scale) / scale)
     return rates
 
 
 def _floored(
-    leaf: Held,
-    terms: list[Term],
-    move: Move,
-    slope: jax.Array,
-    limit: Limit | None,
-    has_frozen: bool,
+    leaf: Held, terms: list[Term], move: Move, slope: jax.Array, limit: Limit | None
 ) -> jax.Array:
+    """The denominator of each weight of one leaf."""
     w = widen(leaf.param)
     scale = cast_like(1 if move.scale is None else move.scale, w) + jnp.zeros_like(w)
     steady = sum((term.steady_slope(w) for term in terms), cast_like(0, w))
     for term in terms:
         scale, slope, steady = map(term.shared, (scale, slope, steady))
-    least = slope
-    if leaf.typical is not None:
-        if not all(term.is_constraint for term in terms):
-            least = jnp.maximum(least, floors.for_penalty(scale, steady, leaf.typical))
-        if limit is not None and _needs_floor(limit.term, has_frozen):
-            floor = floors.for_constraint(scale, limit.term, leaf.typical)
-            least = jnp.maximum(least, jnp.where(limit.is_near, floor, 0))
-    return jnp.maximum(scale, least) + jnp.zeros_like(w)
+    if leaf.typical is None:
+        return scale
+    raised = [] if limit is None else [floors.under_constraint(scale, limit, leaf.typical)]
+    if not all(term.is_constraint for term in terms):
+        raised.append(floors.under_penalty(scale, slope, steady, leaf.typical))
+    return functools.reduce(jnp.maximum, raised or [scale])
