@@ -75,16 +75,13 @@ class Binding:
             for terms, w in zip(self.by_leaf(ws), ws, strict=True)
         ]
 
-    def limits(self, params: Arrays) -> list[Limit | None]:
-        """For each leaf, the constraint that ties its entries to each other, if there is one."""
-        found: list[Limit | None] = [None] * len(params)
+    def limits(self, params: Arrays) -> Iterator[tuple[Limit, Mask]]:
+        """Each constraint that ties entries to each other, and its mask."""
         for term, mask in self._pairs():
             if term.is_constraint and not term.is_elementwise:
                 own = pick(params, mask)
                 violation = _violation(term, own)
-                limit = Limit(term, violation > _tolerance(own), violation > -NEAR_LIMIT)
-                found = put(found, mask, [limit] * len(own))
-        return found
+                yield Limit(term, violation > _tolerance(own), violation > -NEAR_LIMIT), mask
 
     def making_room(self, ws: Arrays, is_early: Any) -> "Binding":
         """`Term.making_room`, for each term."""

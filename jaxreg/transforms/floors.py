@@ -57,6 +57,18 @@ class Typical(NamedTuple):
     pool: jax.Array
 
 
+class Floor(NamedTuple):
+    """A scale becomes `high` if its square is at most `idle`, and otherwise at least `low`."""
+
+    idle: jax.Array
+    high: jax.Array
+    low: jax.Array
+
+    def raised(self, scale: jax.Array) -> jax.Array:
+        idle, high, low = (cast_like(x, scale) for x in self)
+        return jnp.where(scale * scale <= idle, high, _larger(scale, low))
+
+
 def typical_scales(
     advance: Callable[[Leaf], Move],
     initial: Moments,
@@ -94,10 +106,8 @@ def typical_scales(
 
 # Jitted, so that leaves of one shape are traced once.
 @functools.partial(jax.jit, inline=True)
-def under_penalty(
-    scale: jax.Array, slope: jax.Array, steady_slope: jax.Array, typical: Typical
-) -> jax.Array:
-    """`scale`, raised to its floor. The slopes are those of the penalty's `Term`s."""
+def under_penalty(slope: jax.Array, steady_slope: jax.Array, typical: Typical) -> Floor:
+    """The floor for one leaf. The slopes are those of the penalty's `Term`s."""
     usual = jnp.maximum(typical.leaf, typical.pool)
     # A strength that matters to the other weights must still take an unused one to zero.
     high = jnp.where(
@@ -108,27 +118,20 @@ def under_penalty(
     low = _smaller(steady_slope * (1 / _NEGLIGIBLE), _low_floor(typical))
     # At a fixed point away from zero the mean gradient is the slope, so the scale is at least that.
     idle = jnp.where(steady_slope > 0, _idle_square(steady_slope / 2, typical), -1)
-    return _raised(scale, idle, _larger(slope, high), _larger(slope, low))
+    return Floor(idle, _larger(slope, high), _larger(slope, low))
 
 
-@functools.partial(jax.jit, inline=True)
-def under_constraint(scale: jax.Array, limit: Limit, typical: Typical) -> jax.Array:
-    """`scale`, raised to its floor if the weights are near the constraint's limit."""
-    peers = typical.pool if isinstance(limit.term, JointConstraint) else typical.leaf
+def under_constraint(limit: Limit, typical: Typical) -> Floor:
+    """The floor for all the leaves that share a constraint. There is none far inside its limit."""
+    if isinstance(limit.term, JointConstraint):
+        typical = typical._replace(leaf=typical.pool)
     if limit.term.ranks_weights:
-        high = low = _WHEN_RANKED * peers
+        high = low = _WHEN_RANKED * typical.leaf
     else:
-        high, low = jnp.maximum(typical.leaf, peers), _low_floor(typical)
-    idle = jnp.where(limit.is_near, _idle_square(_NEGLIGIBLE * peers, typical), -1)
-    high = jnp.maximum(jnp.where(peers > 0, high, 1), typical.blank)
-    return _raised(scale, idle, high, jnp.where(limit.is_near, low, 0))
-
-
-def _raised(scale: jax.Array, idle: jax.Array, high: jax.Array, low: jax.Array) -> jax.Array:
-    """`high` where the square of `scale` is at most `idle`, and elsewhere at least `low`."""
-    if not (idle.ndim or high.ndim or low.ndim):
-        idle, high, low = stored_on_cpu((idle, high, low))
-    return jnp.where(scale * scale <= idle, high, _larger(scale, low))
+        high, low = typical.leaf, _low_floor(typical)
+    idle = jnp.where(limit.is_near, _idle_square(_NEGLIGIBLE * typical.leaf, typical), -1)
+    high = jnp.maximum(jnp.where(typical.leaf > 0, high, 1), typical.blank)
+    return stored_on_cpu(Floor(idle, high, jnp.where(limit.is_near, low, 0)))
 
 
 def _low_floor(typical: Typical) -> jax.Array:

@@ -15,15 +15,12 @@ from jaxreg._backend.recomputation import without_large_temporaries
 from jaxreg._core.dtypes import cast_like, wide_dtype, widen
 from jaxreg._core.leaves import Mask, pick, put
 from jaxreg._core.packing import map_stacked
-from jaxreg.penalties.binding import Binding, Limit
+from jaxreg.penalties.binding import Binding
 from jaxreg.penalties.term import Arrays, JointConstraint, Term
+from jaxreg.penalties.totals import MOST_UNSTACKED
 from jaxreg.transforms import floors
 from jaxreg.transforms.landing import rounded, toward
 from jaxreg.transforms.method import Leaf, Moments, Move
-
-# Stacking leaves shortens compilation, and costs copies. For elementwise work it pays only from
-# this many leaves on, and never on an accelerator, where each copy is a kernel.
-_MOST_UNSTACKED = 64
 
 type Result = tuple[jax.Array | None, Moments]
 
@@ -61,7 +58,7 @@ def proximal_step(
     decays = [decay if chosen else None for chosen in decayed]
     positions = range(len(held))
     own = [binding.on([i]) for i in positions]
-    stacks_all = len(held) > _MOST_UNSTACKED and is_cpu()
+    stacks_all = len(held) > MOST_UNSTACKED and is_cpu()
     held = _with_typical_scales(advance, initial, own, held, count)
     stacked = [
         not is_joined and (stacks_all or not all(term.is_elementwise for term in each.terms))
@@ -166,7 +163,7 @@ def _move(advance: Callable[[Leaf], Move], count: jax.Array, leaf: Held, slope: 
     if leaf.typical is not None:
         typical = leaf.typical.leaf
         # Never 0, but XLA must see that the moments' means come first, or it copies the moments.
-        gradient *= jnp.minimum(typical, 0) + 1
+        gradient *= jnp.minimum(leaf.typical.pool, 0) + 1
     return advance(Leaf(w, gradient, leaf.moments, cast_like(count, w), slope, typical))
 
 
@@ -186,28 +183,35 @@ def _rates(
     if all(move.scale is None for move in moves):
         return [cast_like(rate, slope) for slope in slopes]
     chosen = binding.selected
-    limits = put([None] * len(held), chosen, binding.limits([x.param for x in pick(held, chosen)]))
-    rates, has_frozen = [], any(leaf.gradient is None for leaf in pick(held, chosen))
-    for leaf, own, move, slope, limit in zip(held, terms, moves, slopes, limits, strict=True):
-        has_floor = limit is not None and _needs_floor(limit.term, has_frozen)
-        scale = _floored(leaf, own, move, slope, limit if has_floor else None)
-        waits = limit is not None and not limit.term.rescales and limit.is_broken & (count == 1)
-        rates.append(cast_like(rate * jnp.where(waits, 0, 1), scale) / scale)
-    return rates
+    rates = [rate] * len(held)
+    constraint_floors: list[floors.Floor | None] = [None] * len(held)
+    selected = pick(held, chosen)
+    has_frozen = any(leaf.gradient is None for leaf in selected)
+    for limit, mask in binding.limits([leaf.param for leaf in selected]):
+        leaves = put(chosen, chosen, mask)
+        if not limit.term.rescales:
+            own_rate = rate * jnp.where(limit.is_broken & (count == 1), 0, 1)
+            rates = put(rates, leaves, [own_rate] * sum(mask))
+        typical = next((x.typical for x in pick(held, leaves) if x.typical is not None), None)
+        if typical is not None and _needs_floor(limit.term, has_frozen):
+            floor = floors.under_constraint(limit, typical)
+            constraint_floors = put(constraint_floors, leaves, [floor] * sum(mask))
+    scales = list(map(_floored, held, terms, moves, slopes, constraint_floors))
+    return [cast_like(own, scale) / scale for own, scale in zip(rates, scales, strict=True)]
 
 
+# Jitted, so that leaves of one shape are traced once.
+@functools.partial(jax.jit, inline=True)
 def _floored(
-    leaf: Held, terms: list[Term], move: Move, slope: jax.Array, limit: Limit | None
+    leaf: Held, terms: list[Term], move: Move, slope: jax.Array, floor: floors.Floor | None
 ) -> jax.Array:
-    """The denominator of each weight of one leaf."""
+    """The denominator of each weight of one leaf. `floor` is that of its constraint."""
     w = widen(leaf.param)
     scale = cast_like(1 if move.scale is None else move.scale, w) + jnp.zeros_like(w)
     steady = sum((term.steady_slope(w) for term in terms), cast_like(0, w))
     for term in terms:
         scale, slope, steady = map(term.shared, (scale, slope, steady))
-    if leaf.typical is None:
-        return scale
-    raised = [] if limit is None else [floors.under_constraint(scale, limit, leaf.typical)]
-    if not all(term.is_constraint for term in terms):
-        raised.append(floors.under_penalty(scale, slope, steady, leaf.typical))
+    raised = [] if floor is None else [floor.raised(scale)]
+    if leaf.typical is not None and not all(term.is_constraint for term in terms):
+        raised.append(floors.under_penalty(slope, steady, leaf.typical).raised(scale))
     return functools.reduce(jnp.maximum, raised or [scale])
