@@ -19,7 +19,7 @@ from jaxreg.linear.implicit import by_conjugate_gradients, implicitly
 from jaxreg.linear.moments import Moments, moments_footprint, moments_of
 from jaxreg.linear.results import Model, fields_of, require_converged
 from jaxreg.linear.sparse_regression import Tolerance, checked_tol, prefers_gram
-from jaxreg.penalties.penalty import Penalty, require_prox
+from jaxreg.penalties.penalty import Penalty, jit_with_penalty, require_prox
 
 _DEFAULT_STEPS = 50_000
 # A penalty that is still 0 at this multiple of the weights puts no bound on them.
@@ -159,7 +159,7 @@ def _per_feature(penalty: Penalty, places: Any, features: int, targets: int) -> 
     return jax.tree.map(laid_out, penalty)
 
 
-@jax.jit
+@jit_with_penalty
 def _solve(
     data: Data, moments: Moments, penalty: Penalty, places: Any, tol: Tolerance, max_steps: Any
 ) -> ConvexFit:

@@ -12,7 +12,7 @@ from jaxreg._core.display import is_traced
 from jaxreg._core.dtypes import cast_like, is_array, is_float, total, widen
 from jaxreg._core.types import Number, PyTree
 from jaxreg.penalties.order_statistics import largest_in_rows
-from jaxreg.penalties.penalty import Penalty, require_penalty
+from jaxreg.penalties.penalty import Penalty, jit_with_penalty, require_penalty
 
 _HEAP_RATIO = 128  # For fewer than one entry in so many, `lax.top_k` beats counting.
 
@@ -90,7 +90,7 @@ def _as_float(x: Any) -> Any:
     return widen(x) if is_array(x) and not is_float(x) else x
 
 
-@jax.jit
+@jit_with_penalty
 def _mean_value(penalty: Penalty, activations: PyTree) -> jax.Array:
     return jax.vmap(penalty.value)(jax.tree.map(lambda x: x[:, None], activations)).mean()
 

@@ -1,12 +1,13 @@
 """Penalties and constraints from the user's own formulas."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 
-from jaxreg._core.dtypes import cast_like
+from jaxreg._core.compiled import TracedFunction
+from jaxreg._core.dtypes import cast_like, wide_dtype
 from jaxreg._core.selection import Where
 from jaxreg.penalties.euclidean import norm
 from jaxreg.penalties.penalty import Penalty, single
@@ -52,7 +53,21 @@ def custom_constraint(
     return single(kind(_formula("projection", projection)), where)
 
 
-class _Penalty(LeafTerm):
+class _Custom(LeafTerm):
+    """Its static fields are the user's formulas."""
+
+    def traced_on(self, ws: list[Any]) -> Self:
+        def examples(name: str) -> Iterator[tuple[Any, ...]]:
+            for w in ws:
+                leaf, step = (jax.ShapeDtypeStruct(x, wide_dtype(w)) for x in (jnp.shape(w), ()))
+                yield (leaf, step) if name == "prox_formula" else (leaf,)
+
+        formulas = {name: x for name in self.static_fields if (x := getattr(self, name))}
+        traced = {name: TracedFunction(x, examples(name)) for name, x in formulas.items()}
+        return type(self)(**vars(self) | traced)
+
+
+class _Penalty(_Custom):
     strength: Any
     value_formula: Any
     prox_formula: Any
@@ -77,7 +92,7 @@ class _ValueOnly(_Penalty):
     stage = Stage.NO_PROX
 
 
-class _Constraint(LeafTerm):
+class _Constraint(_Custom):
     projection: Any
     name, stage, is_constraint, takes_one_step = "custom_constraint", Stage.ALONE, True, True
     static_fields = ("projection",)

@@ -1,12 +1,15 @@
 """`Penalty`: terms, each on its own selection of leaves."""
 
 import dataclasses
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, cast
 
 import jax
 import numpy as np
 
 from jaxreg._core.arguments import nonnegative_array, taint
+from jaxreg._core.compiled import compiled
 from jaxreg._core.data import as_arrays
 from jaxreg._core.dtypes import cast_like, is_array, wide_dtype, widen
 from jaxreg._core.leaves import Leaves, Mask, pick
@@ -78,6 +81,22 @@ def bind(penalty: Penalty, leaves: Leaves) -> Binding:
     if is_scheduled(penalty):
         raise ValueError(f"{penalty!r} has a schedule, so it needs the step: use penalty.at(step)")
     return Binding.of(penalty.terms, masks(penalty, leaves), leaves)
+
+
+def jit_with_penalty[Function: Callable[..., Any]](function: Function) -> Function:
+    """`jax.jit`, unless a penalty among the arguments holds a formula or a `where` of the user's.
+
+    Those can read variables that have changed, so `function` is then traced in each call.
+    """
+    jitted, retraced = jax.jit(function), compiled(function)
+
+    @functools.wraps(function)
+    def wrapper(*args: Any) -> Any:
+        parts = [x for p in args if isinstance(p, Penalty) for x in (*p.terms, *p.selections)]
+        has_functions = any(callable(x) for part in parts for x in vars(part).values())
+        return (retraced if has_functions else jitted)(*args)
+
+    return cast(Function, wrapper)
 
 
 def masks(penalty: Penalty, leaves: Leaves) -> list[Mask]:

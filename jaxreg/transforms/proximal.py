@@ -1,21 +1,25 @@
 """`proximal`: a method and a penalty as an Optax optimizer. Every `prox_*` optimizer is one."""
 
+import operator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.tree_util import Partial
 
+from jaxreg._core.compiled import TracedFunction
 from jaxreg._core.dtypes import wide_dtype
 from jaxreg._core.leaves import Leaves, pick, put
 from jaxreg._core.selection import Where, as_selection
 from jaxreg._core.types import Number, PyTree
 from jaxreg.penalties.penalty import Penalty, require_prox
 from jaxreg.penalties.settings import Setting, at_step, setting
+from jaxreg.transforms import moves
 from jaxreg.transforms.injection import injectable
-from jaxreg.transforms.method import Method
+from jaxreg.transforms.method import Leaf, Method
 from jaxreg.transforms.proximal_step import Held, proximal_step
-from jaxreg.transforms.requirements import bound_for_prox, required_params
+from jaxreg.transforms.requirements import bound_for_prox, require_own_weights, required_params
 
 
 class ProximalState(NamedTuple):
@@ -44,16 +48,22 @@ def proximal(
     >>> print(w + optimizer.update(jnp.zeros(2), optimizer.init(w), w)[0])
     [1.5 0. ]
     """
+    if not isinstance(method, Method):
+        raise ValueError(
+            f"proximal takes a jaxreg.Method, got {type(method).__name__}. A prox needs the step "
+            "size of each weight, which an Optax optimizer does not report, and which one that "
+            "mixes a leaf's entries, such as Muon, does not have. Chain jaxreg.add_penalty before "
+            "that optimizer or jaxreg.project after it, or use jaxreg.prox_adam for exact zeros"
+        )
     require_prox(penalty)
     if weight_decay is None and decay_where is not None:
         raise ValueError("decay_where picks the leaves for weight_decay, which is not given")
     rates, decayed = setting("learning_rate", learning_rate), as_selection(decay_where)
-    advance = method.advance
-    if not isinstance(advance, jax.tree_util.Partial):
-        advance = jax.tree_util.Partial(advance)
+    initial = dict(method.moments)
     decays = None if weight_decay is None else setting("weight_decay", weight_decay)
 
     def init(params: PyTree) -> ProximalState:
+        require_own_weights(method.name, penalty)
         leaves = Leaves.of(params)
         bound_for_prox(penalty.at(0), leaves)  # What is wrong fails now.
         decayed.mask(leaves)
@@ -87,7 +97,8 @@ def proximal(
         ]
         binding = bound_for_prox(penalty.at(state.count), leaves).on(positions)
         chosen = tuple(pick(decayed.mask(leaves), trained))
-        results = proximal_step(advance, binding, held, chosen, count, rate, decay)
+        advance = _as_argument(method, [leaf.param for leaf in held])
+        results = proximal_step(advance, initial, binding, held, chosen, count, rate, decay)
         rest = [
             None if g is None or own else jnp.zeros_like(w)
             for g, w, own in zip(gradients, leaves.values, trained, strict=True)
@@ -100,3 +111,16 @@ def proximal(
         return updates, ProximalState(count, trees)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _as_argument(method: Method, params: list[jax.Array]) -> Partial:
+    """The method's move as a pytree. A user's is traced again, as what it reads may change."""
+    advance = method.advance if isinstance(method.advance, Partial) else Partial(method.advance)
+    if getattr(advance.func, "__module__", None) == moves.__name__:
+        return advance
+
+    def example(param: jax.Array) -> tuple[Partial, Leaf]:
+        w, scalar = (jax.ShapeDtypeStruct(x, wide_dtype(param)) for x in (jnp.shape(param), ()))
+        return advance, Leaf(w, w, dict.fromkeys(method.moments, w), scalar, scalar, scalar)  # type: ignore[arg-type]
+
+    return Partial(TracedFunction(operator.call, map(example, params)), advance)

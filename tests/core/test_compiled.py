@@ -95,7 +95,25 @@ def uses_of(scale):
     loss, run = lambda w, *_: scale(w).sum(), lambda hyper, key: scale(hyper)
     reversed_loss = lambda w, *_: reverser(w).sum()  # noqa: E731
     scheduled = optax.sgd(lambda step: scale(1.0))
+    penalty = jaxreg.custom_penalty(
+        1.0, lambda w: scale(jnp.abs(w)), lambda w, step: w - scale(step), elementwise=True
+    )
+    constraint = jaxreg.custom_constraint(lambda w: scale(w))
+    method = jaxreg.Method("scaled", {}, lambda leaf: jaxreg.Move(scale(leaf.gradient), {}))
+    proximal = jaxreg.proximal(method, 1.0, jaxreg.l2(0.0))
+    picky = jaxreg.l1(1.0, where=lambda path, leaf: path == ("a" if scale(1) == 1 else "b"))
+    pair, line = {"a": [[1.0]], "b": [[3.0]]}, np.float32([1, -1])
     return {
+        "custom value": lambda: penalty.value(W),
+        "custom prox": lambda: -penalty.prox(0 * W, 1.0),
+        "custom constraint": lambda: constraint.prox(W, 1.0),
+        "custom method": lambda: -proximal.update(W, proximal.init(W), W)[0],
+        "activations": lambda: jaxreg.activation_penalty(penalty, W[None]),
+        "where": lambda: jaxreg.activation_penalty(picky, pair),
+        "solve": lambda: np.round(9 - jaxreg.linear.solve(line, 9 * line, penalty).coef, 3),
+        "check": lambda: np.round(
+            jaxreg.checks.weight_noise(model, W, *DATA, 1.0, key=0, samples=8).penalty ** 0.5, 3
+        ),
         "sweep": lambda: jaxreg.sweep(run, [1.0], key=0).outputs,
         "optimizer": lambda: -fitted(optimizer=scheduled).params,
         "metric": lambda: -fitted(validation=DATA, metric_fn=loss).best_metric,
