@@ -97,7 +97,7 @@ def _tied(arrays: list[Any]) -> list[Any]:
     return jax.lax.optimization_barrier(arrays)
 
 
-_tied.defjvp(lambda primals, tangents: (_tied(*primals), *tangents), symbolic_zeros=True)
+_tied.defjvp(lambda primals, tangents: (_tied(*primals), tangents[0]), symbolic_zeros=True)
 
 
 def _moving(tangents: list[Any]) -> list[bool]:

@@ -51,6 +51,11 @@ def wide_dtype(value: Any) -> np.dtype:
     return dtype if dtype == np.float64 else np.dtype(np.float32)
 
 
+def wide_type(value: Any, shape: tuple[int, ...] | None = None) -> Any:
+    """A stand-in for `widen(value)` to trace with, or for such an array of another shape."""
+    return jax.ShapeDtypeStruct(jnp.shape(value) if shape is None else shape, wide_dtype(value))
+
+
 def widen(value: Any) -> jax.Array:
     return jnp.asarray(value, wide_dtype(value))
 

@@ -21,7 +21,7 @@ from jax.extend import core
 
 from jaxreg._core.dtypes import is_array, is_key
 from jaxreg._core.leaves import pick, put
-from jaxreg._core.program import settings_of
+from jaxreg._core.program import Op, settings_of
 from jaxreg._core.types import PyTree
 
 # A NumPy array up to this size stays in the program, where XLA can fold it.
@@ -167,9 +167,13 @@ def _of_jaxpr(jaxpr: Any, *, with_rules: bool = True) -> Fingerprint:
         return tuple(_of_jaxpr(x, with_rules=False) for x in core.jaxprs_in_params({"": value}))
 
     def of_equation(equation: Any) -> Hashable:
-        skipped = _SKIPPED_PARAMS.get(equation.primitive.name, ())
-        params = [(k, of_param(x)) for k, x in settings_of(equation).items() if k not in skipped]
-        rule = _of_derivative(equation) if with_rules and skipped else None
+        settings, skipped = settings_of(equation), _SKIPPED_PARAMS.get(equation.primitive.name, ())
+        if "_prim" in settings:  # A Python object that becomes operations only when it is lowered.
+            operands = [x.aval for x in equation.invars]
+            lowered = jax.jit(functools.partial(_applied, equation)).trace(operands).lojax
+            settings = {"expanded": lowered.jaxpr}
+        params = [(name, of_param(x)) for name, x in settings.items() if name not in skipped]
+        rule = _of_derivative(equation) if with_rules and _may_have_users_rule(equation) else None
         return equation.primitive, of_atoms(equation.invars), *params, equation.ctx, rule
 
     return Fingerprint(
@@ -180,17 +184,24 @@ def _of_jaxpr(jaxpr: Any, *, with_rules: bool = True) -> Fingerprint:
     )
 
 
+def _applied(equation: Any, operands: Sequence[Any]) -> list[Any]:
+    return Op(equation, equation.params, (), ()).apply(operands)
+
+
+def _may_have_users_rule(equation: Any) -> bool:
+    rule = equation.params.get(_DERIVATIVE_RULES.get(equation.primitive.name))
+    if rule is None:
+        return "_prim" in settings_of(equation)
+    return not (rule.debug_info.func_filename or "").startswith(_LIBRARY_FOLDERS)
+
+
 def _of_derivative(equation: Any) -> Hashable:
     """A user's custom derivative may read values that its function does not, so trace it too."""
-    rule = equation.params.get(_DERIVATIVE_RULES.get(equation.primitive.name))
-    if rule is None or (rule.debug_info.func_filename or "").startswith(_LIBRARY_FOLDERS):
-        return None
-    primitive, shared = equation.primitive, equation.params["num_consts"]
+    shared = equation.params.get("num_consts", 0)
 
     def gradients(operands: list[Any]) -> list[Any]:
         def apply(*own: Any) -> list[Any]:
-            params = primitive.get_bind_params(equation.params)
-            results = primitive.bind(*operands[:shared], *own, **params)
+            results = _applied(equation, [*operands[:shared], *own])
             return [x for x in results if jax.dtypes.issubdtype(x.dtype, np.inexact)]
 
         results, pull_back = jax.vjp(apply, *operands[shared:])

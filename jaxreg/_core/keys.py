@@ -28,7 +28,8 @@ def as_key(key: Any) -> jax.Array:
     """A typed key from an int seed, a typed key or a legacy `PRNGKey`."""
     if isinstance(key, int | np.integer) and 2**32 <= int(key) < 2**64:
         # In 32-bit mode JAX would drop the upper word. This is the key of 64-bit mode.
-        return jax.random.wrap_key_data(np.uint32(divmod(int(key), 2**32)), impl="threefry2x32")
+        words = jnp.asarray(np.array(divmod(int(key), 2**32), np.uint32))
+        return jax.random.wrap_key_data(words, impl="threefry2x32")
     if isinstance(key, int) and not isinstance(key, bool):
         return jax.random.key(key)
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)

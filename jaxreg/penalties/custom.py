@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg._core.compiled import TracedFunction
-from jaxreg._core.dtypes import cast_like, wide_dtype
+from jaxreg._core.dtypes import cast_like, wide_type
 from jaxreg._core.selection import Where
 from jaxreg.penalties.euclidean import norm
 from jaxreg.penalties.penalty import Penalty, single
@@ -59,8 +59,9 @@ class _Custom(LeafTerm):
     def traced_on(self, ws: list[Any]) -> Self:
         def examples(name: str) -> Iterator[tuple[Any, ...]]:
             for w in ws:
-                leaf, step = (jax.ShapeDtypeStruct(x, wide_dtype(w)) for x in (jnp.shape(w), ()))
-                yield (leaf, step) if name == "prox_formula" else (leaf,)
+                yield (
+                    (wide_type(w), wide_type(w, ())) if name == "prox_formula" else (wide_type(w),)
+                )
 
         formulas = {name: x for name in self.static_fields if (x := getattr(self, name))}
         traced = {name: TracedFunction(x, examples(name)) for name, x in formulas.items()}

@@ -1,6 +1,5 @@
 """`proximal`: a method and a penalty as an Optax optimizer. Every `prox_*` optimizer is one."""
 
-import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +8,7 @@ import optax
 from jax.tree_util import Partial
 
 from jaxreg._core.compiled import TracedFunction
-from jaxreg._core.dtypes import wide_dtype
+from jaxreg._core.dtypes import wide_dtype, wide_type
 from jaxreg._core.leaves import Leaves, pick, put
 from jaxreg._core.selection import Where, as_selection
 from jaxreg._core.types import Number, PyTree
@@ -17,7 +16,7 @@ from jaxreg.penalties.penalty import Penalty, require_prox
 from jaxreg.penalties.settings import Setting, at_step, setting
 from jaxreg.transforms import moves
 from jaxreg.transforms.injection import injectable
-from jaxreg.transforms.method import Leaf, Method
+from jaxreg.transforms.method import Leaf, Method, Move
 from jaxreg.transforms.proximal_step import Held, proximal_step
 from jaxreg.transforms.requirements import bound_for_prox, require_own_weights, required_params
 
@@ -119,8 +118,13 @@ def _as_argument(method: Method, params: list[jax.Array]) -> Partial:
     if getattr(advance.func, "__module__", None) == moves.__name__:
         return advance
 
-    def example(param: jax.Array) -> tuple[Partial, Leaf]:
-        w, scalar = (jax.ShapeDtypeStruct(x, wide_dtype(param)) for x in (jnp.shape(param), ()))
-        return advance, Leaf(w, w, dict.fromkeys(method.moments, w), scalar, scalar, scalar)  # type: ignore[arg-type]
+    numbers, structure = jax.tree.flatten(advance)
 
-    return Partial(TracedFunction(operator.call, map(example, params)), advance)
+    def move(numbers: list[Any], leaf: Leaf) -> Move:
+        return jax.tree.unflatten(structure, numbers)(leaf)
+
+    def example(param: jax.Array) -> tuple[list[Any], Leaf]:
+        w, scalar = wide_type(param), wide_type(param, ())
+        return numbers, Leaf(w, w, dict.fromkeys(method.moments, w), scalar, scalar, scalar)
+
+    return Partial(TracedFunction(move, map(example, params)), numbers)

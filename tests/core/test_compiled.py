@@ -110,9 +110,9 @@ def uses_of(scale):
         "custom method": lambda: -proximal.update(W, proximal.init(W), W)[0],
         "activations": lambda: jaxreg.activation_penalty(penalty, W[None]),
         "where": lambda: jaxreg.activation_penalty(picky, pair),
-        "solve": lambda: np.round(9 - jaxreg.linear.solve(line, 9 * line, penalty).coef, 3),
-        "check": lambda: np.round(
-            jaxreg.checks.weight_noise(model, W, *DATA, 1.0, key=0, samples=8).penalty ** 0.5, 3
+        "solve": lambda: 9 - jaxreg.linear.solve(line, 9 * line, penalty).coef,
+        "check": lambda: (
+            jaxreg.checks.weight_noise(model, W, *DATA, 1.0, key=0, samples=8).penalty ** 0.5
         ),
         "sweep": lambda: jaxreg.sweep(run, [1.0], key=0).outputs,
         "optimizer": lambda: -fitted(optimizer=scheduled).params,
@@ -133,11 +133,11 @@ def test_public_functions_use_a_changed_number_and_compile_only_then(name):
     scaler = Scaler()
     use = uses_of(scaler)[name]
     for scaler.factor in (1.0, 3.0):
-        assert use() == scaler.factor
+        assert np.asarray(use()) == pytest.approx(scaler.factor, 1e-4)
     with compilations() as compiled:
         scaler.factor = 1.0
         results = use(), uses_of(Scaler())[name]()
-    assert results == (1, 1) and not compiled
+    assert np.ravel(results) == pytest.approx(1, 1e-4) and not compiled
 
 
 @pytest.mark.parametrize("kind", CALLS)
