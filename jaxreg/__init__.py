@@ -110,7 +110,7 @@ from jaxreg.transforms import (
 if TYPE_CHECKING:
     from jaxreg import linear, theory
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 __all__ = [
     "Configuration",
