@@ -74,7 +74,7 @@ class TopK(JointConstraint):
             return self
         counts = _nonzeros(ws)
         sizes = np.array([w.size for w in ws], np.int32)
-        k, size = self._k(int(sizes.sum()))[0], float(max(sizes.sum(), 1))
+        k, size = self._k(int(sizes.sum()))[0], float(sizes.sum())
         share = jnp.where(counts == 0, sizes, 0).sum().astype(np.float32) / size
         free = jnp.minimum(jnp.ceil(share * k.astype(np.float32)).astype(k.dtype), k - 1)
         used = counts.sum(dtype=k.dtype)

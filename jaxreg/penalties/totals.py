@@ -41,10 +41,11 @@ def _in_stacks(function: Callable[[jax.Array], jax.Array], leaves: Arrays) -> ja
     for i, x in enumerate(leaves):
         is_small = len(leaves) > MOST_UNSTACKED and x.size <= SMALL_PACKS.member
         alike[jax.typeof(x) if is_small and not is_spread(x) else i].append(i)
-    order, totals = [], []
+    order: list[int] = []
+    totals = []
     for members in alike.values():
         most = max(SMALL_PACKS.pack // leaves[members[0]].size, 1)
-        for batch in itertools.batched(members, most):  # noqa: B911
+        for batch in itertools.batched(members, most):
             order += batch
             own = [leaves[i] for i in batch]
             if len(own) == 1:

@@ -18,14 +18,13 @@ under minibatch noise, a step size that followed the gradient would move the opt
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxreg._backend.fusion import stored_on_cpu
 from jaxreg._core.dtypes import cast_like, root
-from jaxreg._core.packing import Blocks
 from jaxreg._core.types import Number
 from jaxreg.penalties.binding import Limit
 from jaxreg.penalties.term import Arrays, JointConstraint
@@ -78,9 +77,9 @@ def typical_scales(
 ) -> list[Typical] | None:
     """One for each of `params`, from their `moments`. `None` if there is no scale."""
     zero = jnp.zeros((), t.dtype)
-    layout, shape = Blocks([zero] * len(params)), (1,) * max(map(jnp.ndim, params))
+    shape = (1,) * max(map(jnp.ndim, params))
 
-    def squared_scales(moments: Moments) -> jax.Array | None:
+    def squared_scales(moments: Moments) -> Any:
         zeros = jnp.zeros(shape, t.dtype)
         filled = {name: jnp.full(shape, x, t.dtype) for name, x in moments.items()}
         scale = advance(Leaf(zeros + 1, zeros, filled, t, zero, zero)).scale
@@ -101,7 +100,7 @@ def typical_scales(
     sizes = jnp.where(has_gradient, sizes, 0)
     pool = jnp.sum(squares * (sizes / jnp.maximum(sizes.sum(), 1)))
     least, each, pool = stored_on_cpu((root(blank.min()), root(squares), root(pool)))
-    return [Typical(least, own, pool) for own in layout.split([each])]
+    return [Typical(least, own, pool) for own in jnp.unstack(each)]
 
 
 # Jitted, so that leaves of one shape are traced once.
