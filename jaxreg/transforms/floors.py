@@ -31,12 +31,13 @@ from jaxreg.penalties.term import Arrays, JointConstraint
 from jaxreg.penalties.totals import leaf_totals
 from jaxreg.transforms.method import Leaf, Moments, Move
 
-# A scale from the first on is never raised above the slope, and an idle weight's is at least the
-# second. They have to be absolute: if every gradient vanishes, no other measure is left.
-_SAFE_SCALE, _LEAST_IDLE_SCALE = 1e-2, 1e-3
+# A weight with at least this scale is not idle, and the low floor is never higher. This limit and
+# the next are absolute, because if every gradient vanishes there is nothing to compare with.
+_SAFE_SCALE = 1e-2
+_LEAST_IDLE_SCALE = 1e-3  # The high floor is never lower.
 # A penalty that moves a weight by this fraction of the learning rate in a step is negligible.
 _NEGLIGIBLE = 1e-4
-NEGLIGIBLE_SLOPE = _NEGLIGIBLE * _SAFE_SCALE
+NEGLIGIBLE_SLOPE = _NEGLIGIBLE * _SAFE_SCALE  # Negligible whatever the other scales are.
 # The low floor, as fractions of the typical scales. Layers differ more than one layer's weights.
 _OF_LEAF, _OF_POOL = 0.1, 0.01
 # Where weights are ranked, even a small difference in scale decides which one goes.
