@@ -41,7 +41,8 @@ def _in_stacks(function: Callable[[jax.Array], jax.Array], leaves: Arrays) -> ja
     for i, x in enumerate(leaves):
         is_small = len(leaves) > MOST_UNSTACKED and x.size <= SMALL_PACKS.member
         alike[jax.typeof(x) if is_small and not is_spread(x) else i].append(i)
-    order, totals = [], []
+    order: list[int] = []
+    totals = []
     for members in alike.values():
         most = max(SMALL_PACKS.pack // leaves[members[0]].size, 1)
         for batch in itertools.batched(members, most):

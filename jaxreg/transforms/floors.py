@@ -18,26 +18,26 @@ under minibatch noise, a step size that followed the gradient would move the opt
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxreg._backend.fusion import stored_on_cpu
 from jaxreg._core.dtypes import cast_like, root
-from jaxreg._core.packing import Blocks
 from jaxreg._core.types import Number
 from jaxreg.penalties.binding import Limit
 from jaxreg.penalties.term import Arrays, JointConstraint
 from jaxreg.penalties.totals import leaf_totals
 from jaxreg.transforms.method import Leaf, Moments, Move
 
-# A scale from the first on is never raised above the slope, and an idle weight's is at least the
-# second. They have to be absolute: if every gradient vanishes, no other measure is left.
-_SAFE_SCALE, _LEAST_IDLE_SCALE = 1e-2, 1e-3
+# A weight with at least this scale is not idle, and the low floor is never higher. This limit and
+# the next are absolute, because if every gradient vanishes there is nothing to compare with.
+_SAFE_SCALE = 1e-2
+_LEAST_IDLE_SCALE = 1e-3  # The high floor is never lower.
 # A penalty that moves a weight by this fraction of the learning rate in a step is negligible.
 _NEGLIGIBLE = 1e-4
-NEGLIGIBLE_SLOPE = _NEGLIGIBLE * _SAFE_SCALE
+NEGLIGIBLE_SLOPE = _NEGLIGIBLE * _SAFE_SCALE  # Negligible whatever the other scales are.
 # The low floor, as fractions of the typical scales. Layers differ more than one layer's weights.
 _OF_LEAF, _OF_POOL = 0.1, 0.01
 # Where weights are ranked, even a small difference in scale decides which one goes.
@@ -78,9 +78,9 @@ def typical_scales(
 ) -> list[Typical] | None:
     """One for each of `params`, from their `moments`. `None` if there is no scale."""
     zero = jnp.zeros((), t.dtype)
-    layout, shape = Blocks([zero] * len(params)), (1,) * max(map(jnp.ndim, params))
+    shape = (1,) * max(map(jnp.ndim, params))
 
-    def squared_scales(moments: Moments) -> jax.Array | None:
+    def squared_scales(moments: Moments) -> Any:
         zeros = jnp.zeros(shape, t.dtype)
         filled = {name: jnp.full(shape, x, t.dtype) for name, x in moments.items()}
         scale = advance(Leaf(zeros + 1, zeros, filled, t, zero, zero)).scale
@@ -101,7 +101,7 @@ def typical_scales(
     sizes = jnp.where(has_gradient, sizes, 0)
     pool = jnp.sum(squares * (sizes / jnp.maximum(sizes.sum(), 1)))
     least, each, pool = stored_on_cpu((root(blank.min()), root(squares), root(pool)))
-    return [Typical(least, own, pool) for own in layout.split([each])]
+    return [Typical(least, own, pool) for own in jnp.unstack(each)]
 
 
 # Jitted, so that leaves of one shape are traced once.
