@@ -66,8 +66,8 @@ class Quantity(NamedTuple):
 
     def user_calls(self, *_: Any, **__: Any) -> PyTree:
         """The model and the loss, once each, for `compiled`."""
-        outputs = self.apply_fn(self.params, self.inputs)
         rows = example_count(self.inputs, "inputs")
+        outputs = self.apply_fn(self.params, self.inputs)
         if self.loss is None:
             return outputs
         return outputs, example_losses(self.loss, outputs, self.targets, rows)

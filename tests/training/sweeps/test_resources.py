@@ -80,7 +80,7 @@ def test_folds_run_in_turn_if_they_do_not_fit_side_by_side(chunks):
 def test_what_cannot_fit_is_refused_at_once_with_its_size():
     with pytest.raises(MemoryError, match=r"one configuration needs \d.* TB .* but the limit is"):
         jaxreg.sweep(
-            lambda h, key, x: jnp.sort(h * x[:, None] * x)[0, 0],
+            lambda h, key, x: jnp.sort(h * x[:, None] * x[None])[0, 0],
             [1.0],
             key=0,
             args=(jnp.ones(10**6),),
