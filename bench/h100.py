@@ -26,7 +26,8 @@ _NO_KERNEL = {
 }
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", re.M | re.S)
 _INSTRUCTION = re.compile(r"%(?P<name>\S+) = (?P<type>.*?) (?P<opcode>[a-z][a-z-]*)\(")
-_ESTIMATE = re.compile(r'"exec_time_us":([^,]+),[^{}]*"name":"sol"')
+# A Triton kernel has an estimate of its own, which comes first. Its "sol" one is near zero.
+_ESTIMATE = re.compile(r'"exec_time_us":([^,]+),[^{}]*"name":"(?:indexing-cost-model|sol)"')
 
 
 @dataclasses.dataclass(frozen=True)

@@ -100,7 +100,8 @@ def typical_scales(
     squares = jnp.where(has_gradient, gained, 0)
     sizes = jnp.where(has_gradient, sizes, 0)
     pool = jnp.sum(squares * (sizes / jnp.maximum(sizes.sum(), 1)))
-    least, each, pool = stored_on_cpu((root(blank.min()), root(squares), root(pool)))
+    # Or a GPU repeats the sum over the leaves in kernels of each leaf, which it cannot then merge.
+    least, each, pool = jax.lax.optimization_barrier((root(blank.min()), root(squares), root(pool)))
     return [Typical(least, own, pool) for own in jnp.unstack(each)]
 
 
