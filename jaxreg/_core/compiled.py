@@ -7,6 +7,7 @@ functions again, and an executable is reused when the traced program is the same
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, cast
 
@@ -15,7 +16,7 @@ import jax
 from jaxreg._backend.memory import require_memory
 from jaxreg._backend.platform import is_cpu
 from jaxreg._core.display import is_traced
-from jaxreg._core.dtypes import is_array, is_float
+from jaxreg._core.dtypes import is_array
 from jaxreg._core.fingerprints import SMALL_ARRAY, Staged, Traced, describe, stage
 from jaxreg._core.leaves import Mask, pick, put
 from jaxreg._core.types import PyTree
@@ -148,32 +149,34 @@ def _latest_trace(
 ) -> Traced:
     """`trace(function)`, or an earlier one from when the user's functions traced to `calls`.
 
-    Their tracers and large float arrays cannot shape a program, so the earlier trace gets the new
-    ones. Whatever else they close over must have kept its value.
+    The earlier trace gets the new tracers that they close over. Their large JAX arrays must be the
+    very same, and the cache does not keep those alive. All else must have kept its value.
     """
-    is_free = [
-        is_traced(x) or (isinstance(x, jax.Array) and is_float(x) and x.size > SMALL_ARRAY)
-        for x in calls.closure
+    is_lent = [
+        is_traced(x) or (isinstance(x, jax.Array) and x.size > SMALL_ARRAY) for x in calls.closure
     ]
-    free, fixed = pick(calls.closure, is_free), pick(calls.closure, [not x for x in is_free])
-    if sum(x.size for x in fixed) > _MOST_KEPT_ELEMENTS:
+    lent, kept = pick(calls.closure, is_lent), pick(calls.closure, [not x for x in is_lent])
+    if sum(x.size for x in kept) > _MOST_KEPT_ELEMENTS:
         return trace(function)
     settings = [None if callable(x) else x for x in packed.others]
+    identities = tuple(None if is_traced(x) else id(x) for x in lent)
     slot = _trace_slot(
         (function, packed.treedef, packed.mask, describe(settings), jax_settings()),
-        (calls.program, calls.structure, tuple(is_free), describe(fixed)),
+        (calls.program, calls.structure, tuple(is_lent), identities, describe(kept)),
     )
-    if not slot:
-        traced, numbers = trace(function), {id(x): i for i, x in enumerate(free)}
+    # A dead array's id may have gone to another.
+    if not slot or any(reference() is None for reference in slot[1]):
+        traced, numbers = trace(function), {id(x): i for i, x in enumerate(lent)}
         closure = [numbers.get(id(x), x) for x in traced.closure]
         if is_traced(closure):
             return traced
-        slot.append(traced._replace(closure=closure))
-    return slot[0]._replace(closure=[free[x] if type(x) is int else x for x in slot[0].closure])
+        references = [weakref.ref(x) for x in lent if not is_traced(x)]
+        slot[:] = traced._replace(closure=closure), references
+    return slot[0]._replace(closure=[lent[x] if type(x) is int else x for x in slot[0].closure])
 
 
 @functools.lru_cache(MOST_PROGRAMS)
-def _trace_slot(*key: Hashable) -> list[Traced]:
+def _trace_slot(*key: Hashable) -> list[Any]:
     return []
 
 

@@ -201,3 +201,11 @@ def test_a_large_program_is_kept_for_the_latest_shapes_only():
     for size in [1, 1, *range(2, 14), 13, 1]:
         assert total(jnp.ones(size)) == size
     assert traced == [*range(1, 14), 1]
+
+
+def test_a_new_array_is_used_also_where_an_inner_jit_holds_it():
+    function, change = through_a_new_array(2000)
+    nested = compiled(lambda function, x: jax.jit(lambda x: function(x))(x), _call)
+    for factor in (1.0, 3.0, 2.0):
+        change(factor)
+        assert nested(function, W) == factor
