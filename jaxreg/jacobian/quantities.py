@@ -67,10 +67,14 @@ class Quantity(NamedTuple):
     def user_calls(self, *_: Any, **__: Any) -> PyTree:
         """The model and the loss, once each, for `compiled`."""
         rows = example_count(self.inputs, "inputs")
-        outputs = self.apply_fn(self.params, self.inputs)
-        if self.loss is None:
-            return outputs
-        return outputs, example_losses(self.loss, outputs, self.targets, rows)
+
+        def calls(own: Quantity) -> Any:
+            outputs = own.apply_fn(own.params, own.inputs)
+            if own.loss is None:
+                return Packed.of(outputs)
+            return Packed.of((outputs, example_losses(own.loss, outputs, own.targets, rows)))
+
+        return with_rows_inferred(calls, self, self.inputs, has_rows=False)
 
     def per_example(self) -> jax.Array:
         return self._explained(_per_example(self))

@@ -110,7 +110,7 @@ class Trainer:
             leaves, gradients, optimizer_state, loss, batch, weights, key
         )
         carry = Packed.of((extras.applied_to(params), optimizer_state))
-        return carry, {"loss": cast_like(loss, 0.0), **extras.metrics}
+        return carry, {"loss": loss, **extras.metrics}
 
     def _gradients(
         self, leaves: Leaves, batch: PyTree, weights: jax.Array | None, key: jax.Array
@@ -137,7 +137,13 @@ def _with_accepted(update: Callable[..., Any], arguments: Any, extras: dict[str,
 def train(trainer: Trainer, state: FitState, steps: int) -> FitResult:
     state, history = trainer.run(state, steps)
     state = state._replace(stopping=state.stopping and unmarked(state.stopping))
-    return FitResult(with_divergence(state, history["loss"]), history)
+    return as_result(state, history, history["loss"])
+
+
+def as_result(state: FitState, history: History, losses: jax.Array) -> FitResult:
+    """`losses` are those that count toward divergence."""
+    history = history | {"loss": cast_like(history["loss"], 0.0)}
+    return FitResult(with_divergence(state, losses), history)
 
 
 def unless(skips: jax.Array, work: Callable[..., Any], carry: Any, *args: Any) -> tuple[Any, Any]:

@@ -15,9 +15,8 @@ from jaxreg._backend.loops import full_or_short
 from jaxreg._core.branching import in_any_lane
 from jaxreg._core.compiled import Packed
 from jaxreg._core.types import MetricFn, Number, PyTree
-from jaxreg.training.divergence import with_divergence
 from jaxreg.training.extras import as_scalars
-from jaxreg.training.loop import History, Trainer, unless
+from jaxreg.training.loop import History, Trainer, as_result, unless
 from jaxreg.training.results import FitResult, FitState, marked, unmarked
 from jaxreg.training.stopping import EarlyStopping, choose
 
@@ -128,4 +127,4 @@ def train_and_validate(
         counted = stopper.update(last.stopping, history["metric"][-1], last.params, step=last.step)
         is_best = (counted.best_step != last.stopping.best_step) & (last.step % every != 0)
         last = last._replace(stopping=marked(last.stopping, is_best))
-    return FitResult(with_divergence(last, jnp.where(taken > 0, history["loss"], 0)), history)
+    return as_result(last, history, jnp.where(taken > 0, history["loss"], 0))

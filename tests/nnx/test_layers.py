@@ -67,7 +67,7 @@ def test_rates_sweep_through_fit():
         def loss(params, batch, key):
             return jnp.mean((apply_fn(params, batch[0], key) - batch[1]) ** 2)
 
-        return jaxreg.fit(loss, params, optax.sgd(0.1), (X, X[:, 0]), key=key, steps=20).history
+        return jaxreg.fit(loss, params, optax.sgd(0.1), (X, X[:, :1]), key=key, steps=20).history
 
     swept = jaxreg.sweep(run, jaxreg.grid(rate=[0.0, 0.5]), key=0).outputs["loss"]
     assert_close(swept[1], run({"rate": 0.5}, 0)["loss"], 1e-4)
