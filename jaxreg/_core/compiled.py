@@ -54,12 +54,12 @@ class TracedFunction:
 
     def __init__(self, function: Callable[..., Any], examples: Iterable[tuple[Any, ...]]) -> None:
         """`examples` are the arguments of all the calls that it will get."""
-        self.function = function
+        self._function = function
         distinct = {_types(arguments): arguments for arguments in examples}
         self._traces = tuple(stage(function, *x).with_contents() for x in distinct.values())
 
     def __call__(self, *args: Any) -> Any:
-        return self.function(*args)
+        return self._function(*args)
 
     def __hash__(self) -> int:
         return hash(self._traces)

@@ -65,6 +65,10 @@ class Batches:
             rows = self.resample if rows is None else self.resample[rows]
         return self.data if rows is None else take_rows(self.data, rows)
 
+    def stand_in(self) -> PyTree:
+        """A batch of the right types, to trace with."""
+        return self.take(None if self.size == self.examples else jnp.zeros(self.size, jnp.int32))
+
     def _shuffled(self, epoch: jax.Array, passed: jax.Array, offsets: jax.Array) -> jax.Array:
         """The rows at `offsets` of a random permutation for epoch `epoch + passed`.
 

@@ -8,7 +8,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxreg._core.arguments import above, count, nonnegative, nonnegative_entries, sign_of_mode
+from jaxreg._core.arguments import (
+    above,
+    count,
+    nonnegative,
+    nonnegative_entries,
+    sign_of_mode,
+    whole,
+)
 from jaxreg._core.broadcasts import refuse_all_pairs
 from jaxreg._core.compiled import compiled_after
 from jaxreg._core.data import as_arrays, as_pair, example_count
@@ -80,11 +87,7 @@ def fit(
     require_one_order((data, validation), ["columns"])
     data, examples = as_pair(data, "data")
     size, sign = rows_per_step(batch_size, examples), sign_of_mode(mode)
-    steps, done = count("steps", steps, 0), params.step if isinstance(params, FitState) else 0
-    if steps >= 2**31:
-        raise ValueError(
-            f"steps are counted in 32 bits, so there must be fewer than 2**31: {steps}"
-        )
+    steps = int(whole("steps", count("steps", steps, 0)))  # Neither traced nor beyond int32.
     task = Task(
         loss_fn,
         params if isinstance(params, FitState) else as_params(params),
@@ -112,6 +115,7 @@ def fit(
             "regularizer would favour strength 0"
         )
     every = -(-examples // size) if eval_every is None else count("eval_every", eval_every)
+    done = params.step if isinstance(params, FitState) else 0
     checks = Validation(
         as_pair(validation, "validation")[0],
         metric_fn,
@@ -177,17 +181,11 @@ class Task(NamedTuple):
             loss_key if self.member is None else jax.random.fold_in(loss_key, self.member),
         )
 
-    def first_batch(self) -> tuple[PyTree, jax.Array | None]:
-        """A stand-in for a batch, and one for its weights."""
-        batches = self.trainer().batches
-        is_whole = batches.size == batches.examples
-        return batches.take(None if is_whole else jnp.zeros(batches.size, jnp.int32))
-
 
 def _user_calls(task: Task) -> PyTree:
     """The loss, the optimizer and the metric once each, which is far less to trace than a loop."""
-    state, (batch, weights) = task.state(), task.first_batch()
-    trainer = task.trainer()
+    state, trainer = task.state(), task.trainer()
+    batch, weights = trainer.batches.stand_in()
     with _shapes_in_errors(batch):
         loss = task.loss_fn(state.params, batch, task.key)
     leaves = Leaves.of(state.params)
@@ -207,17 +205,18 @@ def _user_calls(task: Task) -> PyTree:
 
 @compiled_after(_user_calls)
 def fit_checked(task: Task) -> FitResult:
-    state, validation = task.state(), task.validation
+    state, trainer, validation = task.state(), task.trainer(), task.validation
+    batch, _ = trainer.batches.stand_in()
     refuse_all_pairs(
         lambda given, batch: task.loss_fn(given[0], batch, given[1]),
         (state.params, task.key),
-        task.first_batch()[0],
+        batch,
     )
-    refuse_dropped_statistics(task.loss_fn, state.params, task.first_batch()[0], task.key)
+    refuse_dropped_statistics(task.loss_fn, state.params, batch, task.key)
     if validation is None:
-        return train(task.trainer(), state, task.steps)
+        return train(trainer, state, task.steps)
     refuse_all_pairs(validation.metric_fn, state.params, validation.data)
-    return train_and_validate(task.trainer(), state, task.steps, validation)
+    return train_and_validate(trainer, state, task.steps, validation)
 
 
 @contextlib.contextmanager

@@ -45,8 +45,6 @@ class FitResult:
     @property
     def params(self) -> PyTree:
         """The parameters after the last step. Those of a diverged run are all NaN."""
-        if not is_traced(self.diverged) and not np.any(self.diverged):
-            return self.state.params
         return _by_run(_spoiled, self.diverged, self.state.params)
 
     @property
@@ -75,10 +73,7 @@ class FitResult:
         return self._best(self.steps, self._stopping.best_step)
 
     def _best(self, last: PyTree, scheduled: PyTree) -> PyTree:
-        is_last = self._stopping.evaluations < 0
-        if not is_traced(is_last) and not np.any(is_last):
-            return scheduled
-        return _by_run(choose, is_last, last, scheduled)
+        return _by_run(choose, self._stopping.evaluations < 0, last, scheduled)
 
     @property
     def _stopping(self) -> EarlyStoppingState:
@@ -126,7 +121,12 @@ def _spoiled(diverged: jax.Array, params: PyTree) -> PyTree:
 
 
 def _by_run(function: Callable[..., PyTree], flags: jax.Array, *trees: PyTree) -> PyTree:
-    """`function(flags, *trees)`, also for the parts that a sweep holds as arrays of objects."""
+    """`function(flags, *trees)`, also for the parts that a sweep holds as arrays of objects.
+
+    Where no flag is set, `function` must give the last tree, and is then not called.
+    """
+    if not is_traced(flags) and not np.any(flags):
+        return trees[-1]
 
     def each(*parts: Any) -> Any:
         runs = np.empty_like(parts[0])
